@@ -1,0 +1,1 @@
+"""Compile pruned ONNX models into small, fast modules."""

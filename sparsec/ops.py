@@ -1,0 +1,59 @@
+"""The specs of sparsec's own Relax operators. `ir.call` makes a call from one."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sparsec.plan import LayerPlan, Origin
+from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.pattern import Pattern
+
+if TYPE_CHECKING:
+    from sparsec.epilogues import Step
+    from sparsec.formats import Format
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer:
+    """A product with a constant weight. Its arguments are the input, then the tensors that the epilogue reads.
+
+    The frontend gives the origin and the weight. Detection adds the pattern, fusion the epilogue, and
+    selection the format and the plan.
+    """
+
+    origin: Origin
+    weight: Matrix
+    pattern: Pattern | None = None
+    epilogue: tuple["Step", ...] = ()
+    folded: tuple[str, ...] = ()  # operations that fusion moved into the weight
+    notes: tuple[str, ...] = ()  # clauses for the reason, such as why a fusion did not fire
+    format: "Format | None" = None
+    plan: LayerPlan | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linear(Layer):
+    """fp32 [..., inputs] to [..., outputs]."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Convolution(Layer):
+    """fp32 [batch, channels, *image], with ONNX's meaning. A weight row is ordered [channel of the group, *window]."""
+
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+    pads: tuple[int, ...]  # all the beginnings, then all the ends
+    same: str | None = None  # "upper" or "lower" when the pads depend on a dynamic image size
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A call of the PrimFunc with this global symbol, which `schedules.tir.function` built.
+
+    It receives a pointer for each tensor argument and an int64 for each size, in order, and then a pointer for
+    each result.
+    """
+
+    symbol: str
+    layers: tuple[str, ...] = ()  # the user's layers that it computes

@@ -1,0 +1,1 @@
+"""Relax passes, one to a file. `pipeline` lists them in order."""

@@ -1,0 +1,208 @@
+"""A small vocabulary for writing kernels as plain C-like TIR functions: pointers, registers and loops."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+Expr = tirx.Expr
+Index = int | Expr
+
+_UNBOUNDED = 1 << 40
+
+
+def index(value: Index) -> Expr:
+    if isinstance(value, int):
+        return tirx.IntImm("int64", value)
+    return value if str(value.ty) == "int64" else value.astype("int64")
+
+
+def lanes_of(value: Expr) -> int:
+    return int(str(value.ty).partition("x")[2] or 1)
+
+
+def splat(value: Expr | float, lanes: int) -> Expr:
+    scalar = value if isinstance(value, Expr) else tirx.const(float(value), "float32")
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def let(value: Any) -> Any:
+    """Compute once, here."""
+    return value if isinstance(value, int | tirx.IntImm) else T.Bind(value)
+
+
+def ceil_div(value: Any, divisor: Index) -> Any:
+    return divide(value + divisor - 1, divisor)
+
+
+def divide(value: Any, divisor: Index) -> Any:
+    """For values that are never negative, which spares the code that rounds down."""
+    if isinstance(value, int) and isinstance(divisor, int):
+        return value // divisor
+    return tirx.truncdiv(index(value), index(divisor))
+
+
+def remainder(value: Any, divisor: Index) -> Any:
+    if isinstance(value, int) and isinstance(divisor, int):
+        return value % divisor
+    return tirx.truncmod(index(value), index(divisor))
+
+
+def smaller(first: Index, second: Index) -> Any:
+    if isinstance(first, int) and isinstance(second, int):
+        return min(first, second)
+    return tirx.min(index(first), index(second))
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A place in a flat array. TVM tells LLVM that pointers of different arrays never overlap."""
+
+    buffer: tirx.Buffer
+    offset: Index = 0
+
+    def __add__(self, offset: Index) -> "Pointer":
+        return Pointer(self.buffer, self.offset + offset)
+
+    def __getitem__(self, at: Index) -> Expr:
+        return self.load(at, 1)
+
+    def __setitem__(self, at: Index, value: Expr) -> None:
+        """Stores as many lanes as the value has."""
+        T.buffer_store(self.buffer, value, [self._span(at, lanes_of(value))])
+
+    def load(self, at: Index, lanes: int) -> Expr:
+        return tirx.BufferLoad(self.buffer, [self._span(at, lanes)])
+
+    @property
+    def address(self) -> Expr:
+        return tirx.address_of(self[0])
+
+    def _span(self, at: Index, lanes: int) -> Expr:
+        start = index(self.offset + at)
+        return start if lanes == 1 else tirx.Ramp(start, index(1), lanes)
+
+
+class Register:
+    """A mutable value. It is a one-element buffer, which LLVM keeps in a register unless its scope is "local"."""
+
+    def __init__(self, value: Expr) -> None:
+        self._buffer = T.alloc_buffer((1,), str(value.ty))
+        self.set(value)
+
+    def get(self) -> Expr:
+        return tirx.BufferLoad(self._buffer, [0])
+
+    def set(self, value: Expr) -> None:
+        T.buffer_store(self._buffer, value, [0])
+
+    def add(self, value: Index) -> None:
+        self.set(self.get() + value)
+
+
+def scratch(size: Index, dtype: str = "float32") -> Pointer:
+    """Uninitialised memory of the calling thread, until the enclosing scope ends."""
+    return Pointer(T.alloc_buffer((index(size),), dtype))
+
+
+def view(pointer: Pointer, dtype: str | None = None) -> Pointer:
+    """The same address, computed once and optionally retyped. It counts as a different array: only read it."""
+    dtype = dtype or str(pointer.buffer.dtype)
+    data = _address_variable("view", dtype)
+    return _array_at(T.Bind(tirx.reinterpret(data.ty, pointer.address), var=data), dtype)
+
+
+@contextmanager
+def loop(start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Expr]:
+    """Like `range`."""
+    first, end = (0, start) if stop is None else (start, stop)
+    with T.serial(index(first), index(end), step=None if step == 1 else index(step)) as variable:
+        yield variable
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+def either(condition: Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    with T.If(condition):
+        with T.Then():
+            then()
+        with T.Else():
+            otherwise()
+
+
+@contextmanager
+def parallel(tasks: Index) -> Iterator[Expr]:
+    """Hand tasks to the module's threads. Each takes a contiguous share, then helps the others. Never nested."""
+    count = let(index(tasks))
+    T.evaluate(tirx.call_extern("int32", "sparsec_expect_tasks", count))
+    with T.parallel(count) as task:
+        yield task
+
+
+def thread_count() -> Expr:
+    return let(tirx.call_extern("int64", "sparsec_thread_count"))
+
+
+def fail(message: str, value: Index) -> None:
+    """Make the run raise `InputError` once this kernel returns. "{}" in the message stands for the value."""
+    T.evaluate(tirx.call_extern("int32", "sparsec_fail", message, index(value)))
+
+
+def invoke(function: tirx.PrimFunc, *arguments: Pointer | Index) -> None:
+    """Call another function made by `function`, which must be in the same module. It is never inlined."""
+    values = [argument.address if isinstance(argument, Pointer) else index(argument) for argument in arguments]
+    T.evaluate(tirx.call_extern("int32", symbol_of(function), *values))
+
+
+def symbol_of(function: tirx.PrimFunc) -> str:
+    return str(function.attrs["global_symbol"])
+
+
+class Function:
+    """Declare the arguments in order. `built` is set when the `with` block ends."""
+
+    built: tirx.PrimFunc
+
+    def pointer(self, name: str, dtype: str = "float32") -> Pointer:
+        data = T.arg(name, _address_variable(name, dtype))
+        return _array_at(data, dtype)
+
+    def integer(self, name: str) -> Expr:
+        return T.arg(name, tirx.Var(name, "int64"))
+
+
+@contextmanager
+def function(family: str, key: object) -> Iterator[Function]:
+    """Build `int32 family_<hash>(pointers and int64s)`. Functions whose keys print alike share their code."""
+    declared = Function()
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:10]
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_ret(tvm.ir.PrimType("int32"))
+        yield declared
+    unnamed = builder.get()
+    body = unnamed.body
+    for name, value in (("device_id", 0), ("device_type", 1)):  # TVM asks for them to allocate scratch
+        body = tirx.AttrStmt("default", name, tirx.const(value, "int32"), body)
+    body = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
+    attributes = {"global_symbol": f"{family}_{digest}", "calling_conv": 0, "tirx.is_scheduled": True}
+    declared.built = unnamed.with_body(body).with_attrs(attributes)
+
+
+def _address_variable(name: str, dtype: str) -> tirx.Var:
+    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
+def _array_at(data: tirx.Var, dtype: str) -> Pointer:
+    buffer = tirx.decl_buffer((index(_UNBOUNDED),), dtype, data.name)
+    T.add_to_parent(tirx.DeclBuffer(buffer, data=data))
+    return Pointer(buffer)

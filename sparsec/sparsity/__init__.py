@@ -1,0 +1,1 @@
+"""One weight matrix and its statistics."""

@@ -1,0 +1,1 @@
+"""Predict or measure what each format costs."""
