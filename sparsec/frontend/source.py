@@ -1,6 +1,6 @@
 """An ONNX file after it has been read, checked and tidied."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +16,17 @@ class Port:
     """An input or output, as the file declares it."""
 
     name: str
-    dtype: str  # as numpy spells it
+    dtype: str  # as numpy spells it; "" for an output whose type the file leaves out
     shape: tuple[int | str | None, ...] | None  # a fixed size, a name or neither; None when the rank is unknown
 
 
 @dataclass(frozen=True)
 class Source:
+    """Every value has one name in the whole model, and the constants of subgraphs are among `constants` too.
+
+    A dense constant is read-only, and may be an unaligned view of the mapped file.
+    """
+
     label: str  # names the model in messages
     nodes: tuple[onnx.NodeProto, ...]  # in an order that can run; local functions are inlined, Constant nodes are gone
     constants: Mapping[str, Constant]  # initializers and Constant nodes
@@ -29,4 +34,5 @@ class Source:
     outputs: tuple[Port, ...]
     opsets: Mapping[str, int]  # the default domain is ""
     original: Path | bytes | onnx.ModelProto  # what onnxruntime is given
-    file_bytes: int
+    file_bytes: int  # external data included
+    release: Callable[[], None] = lambda: None  # drops the mapped file from memory; the constants stay valid

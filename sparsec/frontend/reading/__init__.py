@@ -1,0 +1,1 @@
+"""The parts of `frontend.read`. None of them needs TVM."""
