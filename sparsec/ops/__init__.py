@@ -1,15 +1,12 @@
 """The specs of sparsec's own Relax operators. `ir.call` makes a call from one."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from sparsec.epilogues import Step
+from sparsec.formats.format import Format
 from sparsec.plan import LayerPlan, Origin
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
-
-if TYPE_CHECKING:
-    from sparsec.epilogues import Step
-    from sparsec.formats import Format
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,11 +20,19 @@ class Layer:
     origin: Origin
     weight: Matrix
     pattern: Pattern | None = None
-    epilogue: tuple["Step", ...] = ()
+    epilogue: tuple[Step, ...] = ()
     folded: tuple[str, ...] = ()  # operations that fusion moved into the weight
     notes: tuple[str, ...] = ()  # clauses for the reason, such as why a fusion did not fire
-    format: "Format | None" = None
+    format: Format | None = None
     plan: LayerPlan | None = None
+    merged: tuple[str, ...] = ()  # names of other layers whose rows the weight holds too
+
+    @property
+    def fused(self) -> tuple[str, ...]:
+        """What the kernel does besides the product. What was folded away stands after the bias."""
+        names = [step.name for step in self.epilogue]
+        biased = names[:1] == ["bias"]
+        return (*names[:biased], *self.folded, *names[biased:])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,6 +50,13 @@ class Convolution(Layer):
     groups: int
     pads: tuple[int, ...]  # all the beginnings, then all the ends
     same: str | None = None  # "upper" or "lower" when the pads depend on a dynamic image size
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Epilogue steps with no product before them, on fp32 [..., features]. Its arguments are as a layer's."""
+
+    epilogue: tuple[Step, ...]
 
 
 @dataclass(frozen=True, eq=False)

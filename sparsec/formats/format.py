@@ -1,0 +1,38 @@
+"""What every storage format offers."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.pattern import Pattern
+
+Arrays = tuple[np.ndarray, ...]
+
+
+class Format(ABC):
+    """A frozen dataclass whose fields are its tile sizes, so that its repr can key generated code."""
+
+    layout: ClassVar[str] = "panels"  # of the activations that its kernel reads: "panels" or "rows"
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Lower case, and starting with the family: "dense", "bsr4x1"."""
+
+    def refusal(self, pattern: Pattern) -> str | None:
+        """Why it cannot hold this weight."""
+        return None
+
+    @abstractmethod
+    def bytes(self, pattern: Pattern) -> int:
+        """An estimate of the packed size, indices included."""
+
+    @abstractmethod
+    def pack(self, matrix: Matrix) -> Arrays:
+        """Flat arrays, with the values last. Their number and types do not depend on the matrix."""
+
+    @abstractmethod
+    def unpack(self, arrays: Arrays, shape: tuple[int, int]) -> np.ndarray:
+        """The dense matrix that was packed."""
