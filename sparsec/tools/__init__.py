@@ -1,0 +1,1 @@
+"""What users do around compiling: analyze, benchmark, profile, prune and report."""

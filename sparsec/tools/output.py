@@ -1,0 +1,48 @@
+"""Write files so that an error or Ctrl-C leaves nothing half-written."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparsec.errors import OptionError
+
+
+def check_output(path: Path, *inputs: object) -> None:
+    """Refuse, before any work is done, a path that cannot be written or that is one of the inputs."""
+    try:
+        if path.is_dir():
+            raise OptionError(f"cannot write {path}: it is a folder")
+        if not path.parent.is_dir():
+            raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
+        if not os.access(path.parent, os.W_OK):
+            raise OptionError(f"cannot write {path}: its folder is read-only")
+        if not path.exists():
+            return
+        if not path.is_file():
+            raise OptionError(f"cannot write {path}: it is not a regular file")
+        for given in inputs:
+            if isinstance(given, str | os.PathLike) and Path(given).exists() and path.samefile(given):
+                raise OptionError(f"{path} is an input, and is never overwritten; choose another name")
+    except OSError as error:
+        raise OptionError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. At the end it becomes `path`, and files written beside it move along."""
+    check_output(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".sparsec-", dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            yield draft
+            for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
+                file.replace(path.with_name(file.name))
+    except OSError as error:
+        raise OptionError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace", newline="")
