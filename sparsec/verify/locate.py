@@ -1,0 +1,93 @@
+"""Find the first layer whose answer differs, by compiling the model again with inner values as outputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from sparsec.errors import SparsecError
+from sparsec.frontend.reading.order import describe, names_read
+from sparsec.frontend.source import Port, Source
+from sparsec.verify.reference import Feeds, Reference, Unavailable
+from sparsec.verify.tolerances import Tolerances
+
+Rebuild = Callable[[Source], Any]  # compiles with the same options, and without verifying
+
+_LAYERS = ("MatMul", "Gemm", "Conv", "Attention", "LSTM", "GRU", "RNN")
+_MAX_PROBES = 200
+
+
+class Locator:
+    def __init__(self, source: Source, feeds: Feeds, tolerances: Tolerances, rebuild: Rebuild | None) -> None:
+        self._source, self._feeds, self._tolerances, self._rebuild = source, feeds, tolerances, rebuild
+        self._position = {name: index for index, node in enumerate(source.nodes) for name in node.output if name}
+        self._varying = {port.name for port in source.inputs}
+        for node in source.nodes:
+            if any(name in self._varying for name in names_read(node)):
+                self._varying.update(node.output)
+
+    def explain(self, output: str) -> str:
+        """A sentence on where the wrong output first goes wrong."""
+        path = self._upstream(output, set())
+        if not path:
+            return ""
+        try:
+            return self._search(output, path)
+        except (SparsecError, Unavailable):
+            return f"The last layer before it is {self._name(path)}."
+
+    def _search(self, output: str, path: list[onnx.NodeProto]) -> str:
+        # The values that enter layers exist in memory anyway, so exposing them leaves fusion as it was.
+        entries = [node.input[0] for node in path if _is_layer(node) and node.input[0] in self._position]
+        entries = sorted({*entries, output} & (self._varying | {output}), key=self._position.__getitem__)
+        first = self._first_wrong(entries)
+        if first is None:
+            return (
+                f"The last layer before it is {self._name(path)}. A fresh build of this file, with its layers' inputs "
+                "exposed, agrees with onnxruntime: the module may come from another file."
+            )
+        stretch = self._upstream(first, set(entries[: entries.index(first)]))
+        inner = [node.output[0] for node in stretch[-_MAX_PROBES:] if node.output[0] in self._varying - {first}]
+        culprit = self._first_wrong([*inner, first]) if inner else first
+        if culprit is None:
+            return f"The first layer that differs is {self._name(stretch)}, and only when fused: try fuse=False."
+        node = self._source.nodes[self._position[culprit]]
+        before = self._upstream(culprit, set())
+        if _is_layer(node) or not any(map(_is_layer, before)):
+            return f"The first layer that differs is {self._name([node])}."
+        return f"The first layer that differs is {self._name(before)}, or what follows it: {describe(node)} is wrong."
+
+    def _first_wrong(self, names: Sequence[str]) -> str | None:
+        if self._rebuild is None:
+            raise Unavailable
+        want = Reference(self._source, names).run(self._feeds)
+        names = [name for name in names if isinstance(want[name], np.ndarray)]
+        outputs = tuple(Port(name, want[name].dtype.name, None) for name in names)
+        got = self._rebuild(replace(self._source, outputs=outputs)).run(None, self._feeds)
+        for name, value in zip(names, got, strict=True):
+            if not self._tolerances.compare(name, value, want[name]).passed:
+                return name
+        return None
+
+    def _upstream(self, name: str, stop: set[str]) -> list[onnx.NodeProto]:
+        """The nodes that compute a value from those in `stop`, in the order in which they run."""
+        found: set[int] = set()
+        pending = [name]
+        while pending:
+            name = pending.pop()
+            if name not in stop and (index := self._position.get(name)) is not None and index not in found:
+                found.add(index)
+                pending += names_read(self._source.nodes[index])
+        return [self._source.nodes[index] for index in sorted(found)]
+
+    def _name(self, nodes: list[onnx.NodeProto]) -> str:
+        """Of the last layer among the nodes, as the layer table has it."""
+        node = next((node for node in reversed(nodes) if _is_layer(node)), nodes[-1])
+        weights = (name for name in node.input if name in self._source.constants and _is_layer(node))
+        return f"{node.name or next(weights, node.output[0])!r} ({node.op_type})"
+
+
+def _is_layer(node: onnx.NodeProto) -> bool:
+    return any(kind in node.op_type for kind in _LAYERS)
