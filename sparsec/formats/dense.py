@@ -20,6 +20,10 @@ class Dense(Format):
     def name(self) -> str:
         return "dense"
 
+    @property
+    def row_multiple(self) -> int:
+        return self.height
+
     def bytes(self, pattern: Pattern) -> int:
         return 4 * pattern.rows * pattern.columns
 

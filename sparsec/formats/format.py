@@ -21,6 +21,11 @@ class Format(ABC):
     def name(self) -> str:
         """Lower case, and starting with the family: "dense", "bsr4x1"."""
 
+    @property
+    def row_multiple(self) -> int:
+        """A weight may be cut into bands at multiples of this, at no loss."""
+        return 16
+
     def refusal(self, pattern: Pattern) -> str | None:
         """Why it cannot hold this weight."""
         return None

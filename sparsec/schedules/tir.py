@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,9 @@ Expr = tirx.Expr
 Index = int | Expr
 
 _UNBOUNDED = 1 << 40
+
+_callees: dict[str, dict[str, tirx.PrimFunc]] = {}  # for each function built, all that it reaches
+_building: ContextVar[dict[str, tirx.PrimFunc]] = ContextVar("callees")
 
 
 def index(value: Index) -> Expr:
@@ -158,14 +162,25 @@ def fail(message: str, value: Index) -> None:
     T.evaluate(tirx.call_extern("int32", "sparsec_fail", message, index(value)))
 
 
+def prefetch(pointer: Pointer) -> None:
+    """Start reading a cache line. The address need not be valid."""
+    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", pointer.address, 0, 3, 1))
+
+
 def invoke(function: tirx.PrimFunc, *arguments: Pointer | Index) -> None:
     """Call another function made by `function`, which must be in the same module. It is never inlined."""
+    _building.get().update(with_callees(function))
     values = [argument.address if isinstance(argument, Pointer) else index(argument) for argument in arguments]
     T.evaluate(tirx.call_extern("int32", symbol_of(function), *values))
 
 
 def symbol_of(function: tirx.PrimFunc) -> str:
     return str(function.attrs["global_symbol"])
+
+
+def with_callees(function: tirx.PrimFunc) -> dict[str, tirx.PrimFunc]:
+    """The function and all that it invokes, directly or not, by symbol."""
+    return {symbol_of(function): function, **_callees.get(symbol_of(function), {})}
 
 
 class Function:
@@ -186,9 +201,13 @@ def function(family: str, key: object) -> Iterator[Function]:
     """Build `int32 family_<hash>(pointers and int64s)`. Functions whose keys print alike share their code."""
     declared = Function()
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:10]
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
-        T.func_ret(tvm.ir.PrimType("int32"))
-        yield declared
+    outer = _building.set(_callees.setdefault(f"{family}_{digest}", {}))
+    try:
+        with IRBuilder() as builder, T.prim_func(s_tir=True):
+            T.func_ret(tvm.ir.PrimType("int32"))
+            yield declared
+    finally:
+        _building.reset(outer)
     unnamed = builder.get()
     body = unnamed.body
     for name, value in (("device_id", 0), ("device_type", 1)):  # TVM asks for them to allocate scratch

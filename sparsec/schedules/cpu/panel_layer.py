@@ -1,0 +1,138 @@
+"""A linear layer with its epilogue, as one kernel on token panels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tvm import tirx
+
+from sparsec.epilogues import Bias, Residual
+from sparsec.epilogues.sequence import Steps
+from sparsec.formats.format import Format
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
+from sparsec.schedules.cpu.panels import PANEL, width_of
+from sparsec.schedules.cpu.products import product
+from sparsec.schedules.tir import (
+    Expr,
+    Function,
+    Pointer,
+    ceil_div,
+    divide,
+    function,
+    index,
+    invoke,
+    let,
+    loop,
+    parallel,
+    remainder,
+    scratch,
+    thread_count,
+    when,
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One weight's product and the steps after it."""
+
+    format: Format
+    dtypes: tuple[str, ...]  # of its packed arrays
+    steps: Steps
+
+
+class _StageCode:
+    """Declares a stage's arguments: band table, packed data, the steps' constants, the steps' operands."""
+
+    def __init__(self, f: Function, name: str, stage: Stage, outputs: Expr, operands: int) -> None:
+        self.stage = stage
+        self.table, self.packed = f.pointer(f"{name}_table", "int64"), f.pointer(f"{name}_packed", "uint8")
+        constants = f.pointer(f"{name}_constants")
+        self.data = StepData(constants, outputs, [f.pointer(f"{name}_operand{n}") for n in range(operands)])
+        self.banded, self.whole = stage.steps.split_at_norm()
+
+    def band(self, number: Expr) -> tuple[Expr, Expr]:
+        """Its first row, and how many it has."""
+        return let(self._line(number)[0]), let(self._line(number)[1])
+
+    def compute(self, on: PanelSteps, x: Pointer, inputs: Expr, y: Pointer, band: Expr, data: StepData) -> None:
+        rows = self.band(band)[1]
+        # Sums may come in any order, so the leading ones are the product's starting value.
+        start, rest = self.banded.split(lambda step: not isinstance(step, Bias | Residual))
+        on.run(start, None, y, rows, data)
+        arrays = [self.packed + self._line(band)[2 + number] for number in range(len(self.stage.dtypes))]
+        invoke(product(self.stage.format, self.stage.dtypes, on.cpu, on.widths), x, y, rows, inputs, on.width, *arrays)
+        if rest:
+            on.run(rest, y, y, rows, data.after(start))
+
+    def _line(self, number: Expr) -> Pointer:
+        return self.table + number * (2 + len(self.stage.dtypes))
+
+
+@cache
+def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
+    """(tokens, inputs, outputs, bands, x, *main, *side, y).
+
+    A side stage multiplies the same x, has the same bands, and gives the main stage its first operand, as the two
+    halves of a gated layer do. Its result never leaves the thread's cache.
+    """
+    with function(main.format.name.replace(":", "of") + "_layer", (main, side, cpu, widths)) as f:
+        tokens, inputs, outputs, bands = (f.integer(name) for name in ("tokens", "inputs", "outputs", "bands"))
+        x = f.pointer("x")
+        code = _StageCode(f, "main", main, outputs, main.steps.operand_count - bool(side))
+        side_code = side and _StageCode(f, "side", side, outputs, side.steps.operand_count)
+        y = f.pointer("y")
+
+        def compute_band(panel: Expr, band: Expr) -> None:
+            on, source = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), x + panel * inputs * PANEL
+            row, rows = code.band(band)
+            data = code.data.at(panel, row)
+            if side_code:
+                held = scratch(rows * PANEL)
+                side_code.compute(on, source, inputs, held, band, side_code.data.at(panel, row))
+                data = StepData(data.constants, outputs, [held, *data.operands])
+            code.compute(on, source, inputs, y + (panel * outputs + row) * PANEL, band, data)
+
+        def finish_panel(panel: Expr) -> None:
+            on, result = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), y + panel * outputs * PANEL
+            on.run(code.whole, result, result, outputs, code.data.at(panel, 0).after(code.banded))
+
+        panels = let(ceil_div(tokens, PANEL))
+        if not code.whole:
+            with parallel(panels * bands) as task:
+                compute_band(let(divide(task, bands)), let(remainder(task, bands)))
+        else:
+            assert not side
+            # A thread that has a whole panel normalises it while it is still in cache.
+            threads = thread_count()
+            by_panel = tirx.any(remainder(panels, threads) == 0, panels >= 8 * threads)
+            parts = let(tirx.Select(by_panel, index(1), bands))
+            with parallel(panels * parts) as task:
+                panel, first = let(divide(task, parts)), let(remainder(task, parts))
+                with loop(first, first + divide(bands, parts)) as band:
+                    compute_band(panel, band)
+                with when(parts == 1):
+                    finish_panel(panel)
+            with when(parts > 1), parallel(panels) as panel:
+                finish_panel(panel)
+    return f.built
+
+
+@cache
+def chain_kernel(steps: Steps, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
+    """(tokens, features, x, constants, *operands, y): steps with no product."""
+    pointwise, whole = steps.split_at_norm()
+    with function("panel_chain", (steps, cpu, widths)) as f:
+        tokens, features, x = f.integer("tokens"), f.integer("features"), f.pointer("x")
+        constants = f.pointer("constants")
+        operands: Sequence[Pointer] = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
+        y = f.pointer("y")
+        with parallel(ceil_div(tokens, PANEL)) as panel:
+            on = PanelSteps(cpu, widths, width_of(panel, tokens, cpu))
+            data = StepData(constants, features, operands).at(panel, 0)
+            source, result = x + panel * features * PANEL, y + panel * features * PANEL
+            if pointwise:
+                on.run(pointwise, source, result, features, data)
+            if whole:
+                on.run(whole, result if pointwise else source, result, features, data.after(pointwise))
+    return f.built

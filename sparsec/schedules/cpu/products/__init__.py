@@ -1,0 +1,35 @@
+"""y += W x for one band of a weight and one token panel: a routine for each format, shared by all shapes."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from tvm import tirx
+
+from sparsec.formats.csr import Csr
+from sparsec.formats.dense import Dense
+from sparsec.formats.format import Format
+from sparsec.formats.sliced import Sliced
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.panels import for_width
+from sparsec.schedules.cpu.products import csr, dense, sliced
+from sparsec.schedules.cpu.products.operands import Operands
+from sparsec.schedules.tir import function
+
+_ROUTINES: dict[type[Format], Callable[[Any, Operands], None]] = {
+    Csr: csr.multiply,
+    Dense: dense.multiply,
+    Sliced: sliced.multiply,
+}
+
+
+@cache
+def product(format: Format, dtypes: tuple[str, ...], cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
+    """(x, y, rows, columns, width, *arrays), for panels of the given widths."""
+    multiply = next(_ROUTINES[kind] for kind in type(format).__mro__ if kind in _ROUTINES)
+    with function(f"{format.name.replace(':', 'of')}_product", (format, dtypes, cpu, widths)) as f:
+        x, y = f.pointer("x"), f.pointer("y")
+        rows, columns, width = f.integer("rows"), f.integer("columns"), f.integer("width")
+        arrays = [f.pointer(f"array{number}", dtype) for number, dtype in enumerate(dtypes)]
+        for_width(width, widths, lambda w: multiply(format, Operands(cpu, x, y, rows, columns, w // cpu.lanes, arrays)))
+    return f.built

@@ -1,0 +1,20 @@
+"""What a panel product is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sparsec.hardware import Cpu
+from sparsec.schedules.tir import Expr, Pointer
+
+
+@dataclass(frozen=True)
+class Operands:
+    """For y += W x, where W is one band of a weight's rows, and x and y are one panel."""
+
+    cpu: Cpu
+    x: Pointer
+    y: Pointer
+    rows: Expr
+    columns: Expr
+    vectors: int  # of the panel that hold tokens
+    arrays: Sequence[Pointer]  # as the format packed them
