@@ -1,6 +1,6 @@
 """Write a model that has been read back to an ONNX file, with some of its constants replaced."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -31,17 +31,9 @@ def data_files_of(source: Source) -> set[Path]:
     return {source.original.parent / place for place in places}
 
 
-def write_model(
-    source: Source,
-    path: Path,
-    replaced: Mapping[str, np.ndarray],
-    sparse: Collection[str] = (),
-    extra_outputs: Sequence[str] = (),
-) -> None:
+def write_model(source: Source, path: Path, replaced: Mapping[str, np.ndarray], sparse: Collection[str] = ()) -> None:
     """The tensors named in `sparse` become sparse initializers where that is smaller."""
     model = _without_constants(source)
-    declared = {port.name for port in source.outputs}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra_outputs if name not in declared)
     dense = {}
     for name, value in {**source.constants, **replaced}.items():
         if not isinstance(value, np.ndarray) or (name in sparse and _smaller_when_sparse(value)):
