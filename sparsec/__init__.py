@@ -1,1 +1,52 @@
-"""Compile pruned ONNX models into small, fast modules."""
+"""Compile pruned ONNX models into small, fast modules.
+
+The compiler and the tools are imported when they are first used, so that `load` needs only numpy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sparsec.errors import (
+    InputError,
+    ModelError,
+    ModuleError,
+    OptionError,
+    SparsecError,
+    SparsecWarning,
+    ToolchainError,
+    UnsupportedError,
+    VerificationError,
+)
+from sparsec.runtime.module import Module, load
+
+if TYPE_CHECKING:
+    from sparsec.compiler import compile
+
+__version__ = "0.1.0"
+
+_LAZY = {"compile": "sparsec.compiler"}
+
+__all__ = [
+    "InputError",
+    "ModelError",
+    "Module",
+    "ModuleError",
+    "OptionError",
+    "SparsecError",
+    "SparsecWarning",
+    "ToolchainError",
+    "UnsupportedError",
+    "VerificationError",
+    "compile",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'sparsec' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

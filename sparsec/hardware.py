@@ -2,12 +2,15 @@
 
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from sparsec.errors import OptionError
 
 KIB = 1024
+MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ CPUS = {
         Cpu("x86-64-v4", _X86, "x86-64-v4", _V4, 16, 32, l2_bytes=1024 * KIB),
         Cpu("x86-64-v4-vnni", _X86, "x86-64-v4", (*_V4, "avx512_vnni"), 16, 32, 32 * KIB, 1024 * KIB, ("+avx512vnni",)),
         Cpu("aarch64", _ARM, "generic", ("asimd",), 4, 32, 64 * KIB, llvm_features=("+neon",)),
-        Cpu("aarch64-dotprod", _ARM, "generic", ("asimd", "asimddp"), 4, 32, 64 * KIB, 512 * KIB, ("+neon", "+dotprod")),
+        Cpu(
+            "aarch64-dotprod", _ARM, "generic", ("asimd", "asimddp"), 4, 32, 64 * KIB, 512 * KIB, ("+neon", "+dotprod")
+        ),
     )
 }
 
@@ -63,7 +68,9 @@ def host_cpu() -> Cpu:
     features = host_features()
     usable = [cpu for cpu in CPUS.values() if cpu.triple == host_triple() and features.issuperset(cpu.features)]
     if not usable:
-        raise OptionError(f"this {platform.machine()} processor is not supported; name one of {', '.join(CPUS)} as arch")
+        raise OptionError(
+            f"this {platform.machine()} processor is not supported; name one of {', '.join(CPUS)} as arch"
+        )
     best = usable[-1]
     return replace(best, l1_bytes=_cache_bytes(1) or best.l1_bytes, l2_bytes=_cache_bytes(2) or best.l2_bytes)
 
@@ -72,24 +79,54 @@ def host_triple() -> str:
     return f"{platform.machine()}-{platform.system().lower()}-gnu"
 
 
+@cache
 def host_features() -> frozenset[str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return frozenset()
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
     listed = (line.partition(":")[2] for line in lines if line.startswith(("flags", "Features")))
     return frozenset(next(listed, "").split())
 
 
+def thread_count(threads: int | None) -> int:
+    """What the user asked for, or else the cores that this process may use."""
+    if threads is None:
+        return usable_cores()
+    if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MOST_THREADS:
+        raise OptionError(f"threads must be a whole number from 1 to {MOST_THREADS}, or None; got {threads!r}")
+    return int(threads)
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """The affinity mask, cut down to a container's CPU quota."""
+    return max(1, min(len(os.sched_getaffinity(0)), MOST_THREADS, *cgroup_quotas()))
+
+
+def cgroup_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """In whole cores, for this process's control group and each one above it, under cgroup v2 or v1."""
+    mount = root / "sys/fs/cgroup"
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = mount / ("cpu" if controllers else "") / level.relative_to(level.anchor)
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = " ".join(_read(folder / name) for name in files).split()
+            if len(words) == 2 and all(word.isdigit() for word in words):
+                yield int(words[0]) // int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
 
 
 def _cache_bytes(level: int) -> int | None:
-    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:
-            if int((cache / "level").read_text()) == level and (cache / "type").read_text().strip() != "Instruction":
-                return int((cache / "size").read_text().strip().removesuffix("K")) * KIB
+            if int((folder / "level").read_text()) == level and (folder / "type").read_text().strip() != "Instruction":
+                return int((folder / "size").read_text().strip().removesuffix("K")) * KIB
         except (OSError, ValueError):
             continue
     return None

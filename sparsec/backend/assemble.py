@@ -1,0 +1,98 @@
+"""Build each variant's library, and gather the libraries, the weights and the manifest into a Module."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import tvm
+from tvm import relax, tirx
+
+import sparsec
+from sparsec import progress
+from sparsec.backend import host, llvm
+from sparsec.backend.functions import Functions
+from sparsec.backend.target import Target, target_for
+from sparsec.backend.weights import Weights
+from sparsec.errors import ModuleError
+from sparsec.hardware import Cpu, Gpu
+from sparsec.runtime import storage, toolchain
+from sparsec.runtime.manifest import WEIGHTS, Layer, Manifest, Port, Variant
+from sparsec.runtime.module import Module
+
+_RUNTIME_SOURCES = ("module.c", "host.c", "memory.c", "threads.c")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A module whose `main` holds only kernel calls, `call_tir`, views, tuples, `match_cast` and `If`."""
+
+    ir_module: tvm.IRModule
+    device: Cpu | Gpu
+    layers: Sequence[Layer] = ()
+    dump: Path | None = None  # a folder for the generated code
+
+
+def build(
+    ir_module: tvm.IRModule,
+    device: Cpu | Gpu,
+    inputs: Sequence[Port] | None = None,
+    outputs: Sequence[Port] | None = None,
+    layers: Sequence[Layer] = (),
+    threads: int | None = None,
+) -> Module:
+    """Without ports, inputs are named as `main`'s parameters, and outputs "output0", "output1" and so on."""
+    main = ir_module["main"]
+    if inputs is None:
+        inputs = [port_of(parameter.name, parameter.ty) for parameter in main.params]
+    if outputs is None:
+        outputs = [port_of(f"output{number}", result) for number, result in enumerate(host.results_of(main))]
+    return build_variants([Lowered(ir_module, device, layers)], inputs, outputs, threads)
+
+
+def build_variants(
+    variants: Iterable[Lowered], inputs: Sequence[Port], outputs: Sequence[Port], threads: int | None = None
+) -> Module:
+    """One module that holds the same model for several processors, the fastest first. They share equal weights."""
+    built, contents, digests = [], dict[str, storage.Contents](), {}
+    try:
+        with tempfile.TemporaryFile(prefix="sparsec-") as file:
+            weights = Weights(file)
+            for lowered in variants:
+                target = target_for(lowered.device)
+                library, variant = _build_library(lowered, target, inputs, weights)
+                digest = storage.digest_of(library)
+                name = storage.library_name(digest)
+                contents[name], digests[name] = library, digest
+                built.append(replace(variant, library=name))
+            contents[WEIGHTS], digests[WEIGHTS] = weights.finish()
+    except OSError as error:
+        raise ModuleError(f"cannot write to the temporary folder: {error.strerror}; set TMPDIR to another") from error
+    versions = {"sparsec": sparsec.__version__, "tvm": tvm.__version__}
+    manifest = Manifest(target.name, tuple(inputs), tuple(outputs), tuple(built), digests, versions)
+    return Module(storage.Stored(manifest, contents), threads)
+
+
+def port_of(name: str, tensor: relax.TensorType) -> Port:
+    sizes = [None] * tensor.ndim if tensor.shape is None else tensor.shape.values
+    return Port(name, str(tensor.dtype), [_describe(size) for size in sizes])
+
+
+def _describe(size: tirx.Expr | None) -> int | str | None:
+    if isinstance(size, tirx.IntImm):
+        return int(size)
+    return size.name if isinstance(size, tirx.Var) else None
+
+
+def _build_library(lowered: Lowered, target: Target, inputs: Sequence[Port], weights: Weights) -> tuple[bytes, Variant]:
+    cpu = target.host
+    progress.report("writing weights")
+    functions = Functions(lowered.ir_module)
+    main = host.translate(lowered.ir_module["main"], [port.name for port in inputs], functions, weights)
+    if lowered.dump:
+        (lowered.dump / "host.py").write_text(tvm.IRModule(main.functions).script())
+    objects = [llvm.compile_host(main.functions, cpu), *target.compile(functions.needed, lowered.dump)]
+    progress.report("linking")
+    objects += [toolchain.compile_c(toolchain.NATIVE / name, cpu.triple) for name in _RUNTIME_SOURCES]
+    library = toolchain.link(objects, "sparsec_module_*", cpu.triple)
+    return library, Variant(target.arch, cpu.triple, cpu.features, "", tuple(lowered.layers), main.kernels)

@@ -1,0 +1,83 @@
+"""Lower PrimFuncs and compile them to object files with TVM's LLVM back end."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import tvm
+from tvm import s_tir, tirx
+
+from sparsec.backend import functions
+from sparsec.hardware import Cpu
+from sparsec.runtime.cache import cached
+
+Pass = tvm.transform.Pass
+
+
+def compile_kernel(function: tirx.PrimFunc, cpu: Cpu) -> bytes:
+    """One object a function: TVM promises LLVM that distinct buffers never alias, which inlining would make false."""
+    target = llvm_target(cpu)
+
+    def make() -> bytes:
+        passes = _block_passes() if functions.takes_buffers(function) else _raw_passes()
+        return compile_functions({str(function.attrs["global_symbol"]): function}, target, passes)
+
+    return cached((functions.fingerprint(function), str(target), *_recipe()), make)
+
+
+def compile_host(host: Mapping[str, tirx.PrimFunc], cpu: Cpu) -> bytes:
+    """It only passes arguments, so optimising it would gain nothing."""
+    return compile_functions(host, llvm_target(cpu, optimisation=0), [])
+
+
+def compile_functions(named: Mapping[str, tirx.PrimFunc], target: tvm.target.Target, passes: Sequence[Pass]) -> bytes:
+    module = tvm.IRModule({name: function.with_attr("target", target) for name, function in named.items()})
+    for step in (*passes, tirx.transform.LowerTVMBuiltin(), tirx.transform.LowerIntrin()):
+        module = step(module)
+    with tempfile.NamedTemporaryFile(prefix="sparsec-", suffix=".o") as file:
+        tvm.get_global_func("target.build.llvm")(module, target).write_to_file(file.name, "o")
+        return file.read()
+
+
+@cache
+def llvm_target(cpu: Cpu, optimisation: int = 3) -> tvm.target.Target:
+    settings = {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.llvm_cpu, "opt-level": optimisation}
+    target = tvm.target.Target(settings | ({"mattr": list(cpu.llvm_features)} if cpu.llvm_features else {}))
+    return target.with_host(target)
+
+
+def _raw_passes() -> list[Pass]:
+    return [tirx.transform.FlattenBuffer(), tirx.transform.StorageRewrite()]
+
+
+def _block_passes() -> list[Pass]:
+    """The steps of TVM's S-TIR pipeline that concern a CPU, with a raw signature in place of the packed one."""
+    return [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.AnnotateIrregularLoop(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.BF16ComputeLegalize(),
+        s_tir.transform.LoopPartition(),
+        tirx.transform.VectorizeLoop(),
+        tirx.transform.StorageRewrite(),
+        tirx.transform.UnrollLoop(),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.RemoveNoOp(),
+        s_tir.transform.RewriteUnsafeSelect(),
+        tirx.transform.Apply(functions.with_raw_signature),
+        tirx.transform.BF16StorageLegalize(),
+    ]
+
+
+@cache
+def _recipe() -> tuple[str | bytes, ...]:
+    """All else that decides a kernel's object."""
+    return (tvm.__version__, Path(__file__).read_bytes(), Path(functions.__file__).read_bytes())

@@ -1,0 +1,161 @@
+"""A compiled model, used like an `onnxruntime.InferenceSession`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparsec import hardware
+from sparsec.errors import InputError, OptionError
+from sparsec.runtime import storage, tensors
+from sparsec.runtime.library import ON_HOST, Library, choose_variant, refusal
+from sparsec.runtime.manifest import MANIFEST, Layer, Port
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One kernel of a timed call, in seconds since the call's first kernel began."""
+
+    symbol: str
+    layers: tuple[str, ...]
+    start: float
+    end: float
+
+
+class Module:
+    """Made by `sparsec.compile` or `sparsec.load`. Any number of threads may call `run` at once."""
+
+    def __init__(self, stored: storage.Stored, threads: int | None = None) -> None:
+        self._stored = stored
+        self._asked_threads = threads
+        self._threads = hardware.thread_count(threads)
+        self._variant = choose_variant(stored.manifest)
+        self._inputs = stored.manifest.inputs
+        self._outputs = stored.manifest.outputs
+        self._positions = {port.name: position for position, port in enumerate(self._outputs)}
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._variant.layers
+
+    @property
+    def target(self) -> str:
+        return self._stored.manifest.target
+
+    @property
+    def arch(self) -> str:
+        return self._variant.arch
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the files that `save` writes."""
+        return sum(map(len, self._stored.contents.values())) + len(self._stored.manifest.encode())
+
+    def get_inputs(self) -> list[Port]:
+        return [replace(port, shape=list(port.shape)) for port in self._inputs]
+
+    def get_outputs(self) -> list[Port]:
+        return [replace(port, shape=list(port.shape)) for port in self._outputs]
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[np.ndarray]:
+        """The named outputs, or all of them, as arrays that the caller owns. `run_options` is ignored."""
+        if not output_names:
+            return self._call(input_feed, None)
+        if isinstance(output_names, str | Mapping):
+            raise InputError("run takes a list of output names, or None, and then a dict of inputs")
+        if unknown := [name for name in output_names if not isinstance(name, str) or name not in self._positions]:
+            raise tensors.unknown_name("output", unknown[0], self._positions)
+        outputs = self._call(input_feed, None)
+        return [outputs[self._positions[name]] for name in output_names]
+
+    def time_kernels(self, input_feed: Mapping[str, Any]) -> list[KernelTime]:
+        """Run once, and tell when each kernel that ran began and ended."""
+        marks = np.zeros((len(self._variant.kernels), 2))
+        self._call(input_feed, marks)
+        timed = [(kernel, mark) for kernel, mark in zip(self._variant.kernels, marks.tolist(), strict=True) if mark[1]]
+        first = timed[0][1][0] if timed else 0.0
+        return [KernelTime(kernel.symbol, kernel.layers, start - first, end - first) for kernel, (start, end) in timed]
+
+    def with_threads(self, threads: int | None) -> "Module":
+        """The same code and weights, with a thread pool of another size."""
+        return Module(self._stored, threads)
+
+    def save(self, path: str | os.PathLike[str], *, standalone: bool = False) -> None:
+        """Write the module's folder. A standalone one also holds what Python and C need to run it without sparsec."""
+        folder = _as_path(path)
+        extras: Mapping[str, bytes] = {}
+        if standalone:
+            from sparsec.runtime.standalone import standalone_files
+
+            extras = standalone_files(self._variant.triple)
+        storage.write(self._stored, folder, extras)
+
+    def __reduce__(self) -> tuple[Callable[..., "Module"], tuple[Any, ...]]:
+        return Module, (self._stored, self._asked_threads)
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([port.name for port in ports] for ports in (self._inputs, self._outputs))
+        return f"<sparsec.Module {inputs} -> {outputs}, {len(self.layers)} layers, {self.arch}>"
+
+    @cached_property
+    def _library(self) -> Library:
+        """Opened at the first call, since a module that was compiled for another machine can still be saved."""
+        return Library(self._stored, self._variant, self._threads)
+
+    def _call(self, feed: Mapping[str, Any], marks: np.ndarray | None) -> list[np.ndarray]:
+        library = self._library
+        try:
+            values = [feed[port.name] for port in self._inputs]
+            complete = len(feed) == len(values)
+        except (KeyError, IndexError, TypeError):
+            complete = False
+        if not complete:
+            raise self._wrong_names(feed)
+        arrays = [tensors.as_input(port, value) for port, value in zip(self._inputs, values, strict=True)]
+        request: list[int] = []
+        for array in arrays:
+            request += (array.ctypes.data, ON_HOST, *array.shape)
+        reply = library.run(request, marks)
+        outputs, start = [], 0
+        for port in self._outputs:
+            end = start + 2 + len(port.shape)
+            outputs.append(tensors.as_output(reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)))
+            start = end
+        return outputs
+
+    def _wrong_names(self, feed: object) -> InputError:
+        names = [port.name for port in self._inputs]
+        if not isinstance(feed, Mapping):
+            return InputError(f"the inputs must be a dict from {names} to arrays, not a {type(feed).__name__}")
+        if unknown := [name for name in feed if name not in names]:
+            return tensors.unknown_name("input", unknown[0], names)
+        return InputError(f"missing input {', '.join(repr(name) for name in names if name not in feed)}")
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Module:
+    """Check a saved module's files and open it. A module is native code: load only those that you trust."""
+    folder = _as_path(path)
+    module = Module(storage.read(folder.parent if folder.name == MANIFEST else folder), threads)
+    module._library  # noqa: B018 (a module that cannot run here fails now, not at its first call)
+    return module
+
+
+def why_not_runnable(module: Module) -> str | None:
+    """None if this machine's processor can run the module."""
+    return refusal(module._variant)
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
+        raise OptionError(f"a module's path must be a folder's name, not {path!r:.80}")
+    return Path(os.fsdecode(path))

@@ -1,0 +1,49 @@
+/* The CPU as a device: kernels read the caller's inputs and write its outputs in place. */
+#include "module.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { SMALLEST_PAGE = 4096 };
+
+void device_open(Module* module, Frame* report) {}
+
+void device_close(Module* module) {}
+
+void device_forget(Frame* frame) {
+  for (int64_t slot = 0; slot < frame->module->layout.slots; slot++) block_free(&frame->slots[slot]);
+}
+
+void device_run(Frame* frame) { sparsec_main(frame->cells); }
+
+bool device_grow(Frame* frame, Block* slot, size_t bytes) { return block_grow(slot, bytes); }
+
+/* Reading past an input's end is harmless within its last page. Only an input that ends too near the edge is copied. */
+void* device_input(Frame* frame, int64_t slot, void* data, Location location, size_t bytes) {
+  if (location != ON_HOST) {
+    fail(frame, BAD_INPUT, "this module runs on the CPU, but an input is on another device");
+    return NULL;
+  }
+  uintptr_t last = (uintptr_t)data + bytes - 1;
+  if (bytes > 0 && last / SMALLEST_PAGE == (last + SLACK) / SMALLEST_PAGE) return data;
+  void* copy = reserve_slot(frame, slot, bytes);
+  return copy && bytes > 0 ? memcpy(copy, data, bytes) : copy;
+}
+
+void* device_output(Frame* frame, int64_t output, size_t bytes) {
+  return frame->outputs[output] = aligned_alloc(ALIGNMENT, (bytes + SLACK + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT);
+}
+
+void* device_deliver(Frame* frame, int64_t output, const void* data, size_t bytes, Location* location) {
+  if (frame->outputs[output]) return frame->outputs[output];
+  void* copy = device_output(frame, output, bytes);
+  return copy ? memcpy(copy, data, bytes) : NULL;
+}
+
+void device_discard(Frame* frame, void* output) { free(output); }
+
+void device_copy(Frame* frame, void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
+
+void device_read(Frame* frame, void* host, const void* from, size_t bytes) { memcpy(host, from, bytes); }
+
+void device_wait(Frame* frame) {}

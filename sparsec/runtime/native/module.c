@@ -1,0 +1,108 @@
+/* What a module's library exports: open, run, close and the last error. */
+#include "module.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+_Thread_local Current current;
+static _Thread_local char last_error[MESSAGE_BYTES];
+
+bool fail(Frame* frame, Status status, const char* format, ...) {
+  Status none = OK;
+  if (!atomic_compare_exchange_strong(&frame->status, &none, status)) return false;
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(frame->message, MESSAGE_BYTES, format, arguments);
+  va_end(arguments);
+  return true;
+}
+
+double seconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static Status report(Status status, const char* message) {
+  snprintf(last_error, MESSAGE_BYTES, "%s", message);
+  return status;
+}
+
+/* Takes no lock, so that a fork can never leave one held. */
+static Frame* take_frame(Module* module) {
+  for (Frame* frame = module->frames; frame; frame = frame->next) {
+    if (!atomic_exchange(&frame->busy, true)) return frame;
+  }
+  const Layout* layout = &module->layout;
+  Frame* frame = calloc(1, sizeof(Frame) + layout->cells * sizeof(int64_t) + layout->slots * sizeof(Block) +
+                               layout->outputs * sizeof(void*));
+  if (!frame) return NULL;
+  frame->module = module;
+  frame->busy = true;
+  frame->cells = (int64_t*)(frame + 1);
+  frame->slots = (Block*)(frame->cells + layout->cells);
+  frame->outputs = (void**)(frame->slots + layout->slots);
+  frame->next = module->frames;
+  while (!atomic_compare_exchange_weak(&module->frames, &frame->next, frame)) continue;
+  return frame;
+}
+
+Module* sparsec_module_open(const void* weights, int64_t weight_bytes, int threads) {
+  Module* module = calloc(1, sizeof(Module));
+  if (!module) {
+    report(NO_MEMORY, "out of memory");
+    return NULL;
+  }
+  sparsec_layout(&module->layout);
+  module->weights = weights;
+  module->weight_bytes = (size_t)weight_bytes;
+  module->threads = threads;
+  Frame opening = {.module = module};
+  device_open(module, &opening);
+  if (opening.status == OK) return module;
+  report(opening.status, opening.message);
+  free(module);
+  return NULL;
+}
+
+int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, double* marks) {
+  const Layout* layout = &module->layout;
+  Frame* frame = take_frame(module);
+  if (!frame) return report(NO_MEMORY, "out of memory");
+  frame->status = OK;
+  frame->marks = marks;
+  frame->scratch.taken = 0;
+  frame->cells[0] = (int64_t)module->weights;
+  memcpy(frame->cells + 1, request, layout->request_words * sizeof(int64_t));
+  memset(frame->outputs, 0, layout->outputs * sizeof(void*));
+  current = (Current){.frame = frame, .scratch = &frame->scratch};
+
+  device_run(frame);
+
+  Status status = frame->status;
+  if (status == OK) {
+    memcpy(reply, frame->cells + 1 + layout->request_words, layout->reply_words * sizeof(int64_t));
+  } else {
+    report(status, frame->message);
+    for (int64_t output = 0; output < layout->outputs; output++) device_discard(frame, frame->outputs[output]);
+  }
+  frame->busy = false;
+  return status;
+}
+
+void sparsec_module_close(Module* module) {
+  pool_stop(module);
+  for (Frame *frame = module->frames, *next; frame; frame = next) {
+    next = frame->next;
+    device_forget(frame);
+    scratch_free(&frame->scratch);
+    free(frame);
+  }
+  device_close(module);
+  free(module);
+}
+
+const char* sparsec_module_error(void) { return last_error; }

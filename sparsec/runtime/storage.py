@@ -1,0 +1,187 @@
+"""A module's files: read and checked, or written so that a failure leaves the previous module whole."""
+
+import ctypes
+import fcntl
+import hashlib
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparsec.errors import ModuleError
+from sparsec.runtime.manifest import MANIFEST, WEIGHTS, Digest, Manifest, damaged
+
+Contents = bytes | mmap.mmap
+
+STANDALONE_ENTRIES = ("README.md", "examples", "include", "lib", "licenses", "python")
+_LIBRARY = re.compile(r"module-[0-9a-f]{16}\.so")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Holds every file's contents, so that it outlives the folder that it came from."""
+
+    manifest: Manifest
+    contents: Mapping[str, Contents]
+    folder: Path | None = None
+
+    def __reduce__(self) -> tuple[Callable[..., "Stored"], tuple[Any, ...]]:
+        return _unpickle, (self.manifest.encode(), {name: bytes(data) for name, data in self.contents.items()})
+
+
+def digest_of(contents: Contents) -> Digest:
+    return Digest(len(contents), hashlib.sha256(contents).hexdigest())
+
+
+def library_name(digest: Digest) -> str:
+    """dlopen returns the old library for a name that it has seen, so the name follows the contents."""
+    return f"module-{digest.sha256[:16]}.so"
+
+
+def read(folder: Path) -> Stored:
+    label = str(folder)
+    try:
+        if not folder.is_dir():
+            raise ModuleError(_not_a_folder(folder))
+        if not (folder / MANIFEST).is_file():
+            raise ModuleError(f"{folder} is not a compiled module: it has no {MANIFEST}")
+        manifest = Manifest.decode((folder / MANIFEST).read_bytes(), label)
+        contents = {name: _map_checked(folder, name, digest) for name, digest in manifest.files.items()}
+    except OSError as error:
+        raise ModuleError(f"cannot read {error.filename or folder}: {error.strerror}") from error
+    return Stored(manifest, contents, folder.absolute())
+
+
+def _not_a_folder(path: Path) -> str:
+    if not path.exists():
+        return f"{path} does not exist"
+    return f"{path} is a file, but a compiled module is a folder; `sparsec compile` makes one from an ONNX file"
+
+
+def _map_checked(folder: Path, name: str, expected: Digest) -> mmap.mmap:
+    if not (folder / name).is_file():
+        raise damaged(str(folder), name, "is missing")
+    with (folder / name).open("rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) != expected.bytes:
+            raise damaged(str(folder), name, f"has {size} bytes instead of {expected.bytes}")
+        # Read, not mapped: pages that no call touches, such as most of an embedding table, stay out of this process.
+        if hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
+            raise damaged(str(folder), name, "has been altered")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _unpickle(text: bytes, contents: dict[str, bytes]) -> Stored:
+    label = "the pickled module"
+    manifest = Manifest.decode(text, label)
+    for name, expected in manifest.files.items():
+        if digest_of(contents[name]) != expected:
+            raise damaged(label, name, "has been altered")
+    aligned = mmap.mmap(-1, len(contents[WEIGHTS]), flags=mmap.MAP_PRIVATE)
+    aligned.write(contents[WEIGHTS])
+    return Stored(manifest, {**contents, WEIGHTS: aligned})
+
+
+def check_destination(folder: Path) -> None:
+    """Saving replaces the folder, so it must hold a module and nothing else, or be empty or absent."""
+    try:
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise ModuleError(f"{folder} is a file, but a compiled module is a folder; choose another path")
+        names = sorted(entry.name for entry in folder.iterdir())
+        if names and not _holds_module(folder, names):
+            raise ModuleError(f"{folder} is not a compiled module, so it is left alone; choose another path")
+        standalone = (folder / "include" / "sparsec.h").exists()
+    except OSError as error:
+        raise ModuleError(f"cannot write {folder}: {error.strerror}") from error
+    ours = {MANIFEST, WEIGHTS, *(STANDALONE_ENTRIES if standalone else ())}
+    if others := [name for name in names if name not in ours and not _LIBRARY.fullmatch(name)]:
+        raise ModuleError(f"{folder} holds {others[0]}, which is no part of a module; move it, or choose another path")
+
+
+def _holds_module(folder: Path, names: list[str]) -> bool:
+    """A damaged module counts too, since compiling again is how it is mended."""
+    if any(_LIBRARY.fullmatch(name) for name in names):
+        return True
+    try:
+        Manifest.decode((folder / MANIFEST).read_bytes(), str(folder))
+    except (OSError, ModuleError):
+        return False
+    return True
+
+
+def write(stored: Stored, folder: Path, extras: Mapping[str, bytes]) -> None:
+    check_destination(folder)
+    files = {**stored.contents, **extras, MANIFEST: stored.manifest.encode()}
+    try:
+        target = folder.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _draft_beside(target) as draft:
+            for name, contents in files.items():
+                _write_durably(draft / name, contents)
+            _swap(draft, target)
+    except OSError as error:
+        raise ModuleError(f"cannot write {folder}: {error.strerror}") from error
+
+
+@contextmanager
+def _draft_beside(target: Path) -> Iterator[Path]:
+    """A locked, hidden folder. An unlocked one with files in it was left by a writer that was killed."""
+    prefix = f".{target.name[:100]}.partial-"
+    for stale in target.parent.iterdir():
+        if stale.name.startswith(prefix):
+            with suppress(OSError), _locked(stale) as ours:
+                if ours and any(stale.iterdir()):
+                    shutil.rmtree(stale)
+    draft = target.with_name(prefix + os.urandom(6).hex())
+    draft.mkdir()
+    try:
+        with _locked(draft):
+            yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = True
+        except OSError:
+            ours = False
+        yield ours
+    finally:
+        os.close(descriptor)
+
+
+def _write_durably(path: Path, contents: Contents) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _swap(draft: Path, target: Path) -> None:
+    """Put the draft in the target's place, in one step where the file system can. The old folder becomes the draft."""
+    if not target.exists():
+        draft.rename(target)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and exchange(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    previous = target.rename(draft.with_name(draft.name.replace(".partial-", ".previous-")))
+    try:
+        draft.rename(target)
+    except BaseException:
+        previous.rename(target)
+        raise
+    previous.rename(draft)
