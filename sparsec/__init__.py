@@ -3,6 +3,7 @@
 The compiler and the tools are imported when they are first used, so that `load` needs only numpy.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_LAZY = {"compile": "sparsec.compiler"}
+_TOOLS = ("analyze", "benchmark", "profile", "prune")
+_LAZY = {"compile": "sparsec.compiler"} | {name: f"sparsec.tools.{name}" for name in _TOOLS}
 
 __all__ = [
     "InputError",
@@ -45,7 +47,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'sparsec' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    hook = sys.excepthook
+    try:
+        return getattr(import_module(_LAZY[name]), name)
+    finally:
+        sys.excepthook = hook  # importing TVM installs one of its own
 
 
 def __dir__() -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,6 +12,7 @@ from sparsec.errors import OptionError
 
 KIB = 1024
 MOST_THREADS = 1024
+DEFAULT_GPU = "sm_80"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Gpu:
-    arch: str  # "sm_90"
+    arch: str  # "sm_90", or several: "sm_80,sm_90"
 
 
 _X86 = "x86_64-linux-gnu"
@@ -55,12 +57,31 @@ CPUS = {
 }
 
 
+def find_cpus(arch: str | None) -> list[Cpu]:
+    """Those of a list such as "x86-64-v3,x86-64-v4", the fastest first."""
+    if arch is None:
+        return [host_cpu()]
+    named = [find_cpu(name.strip()) for name in arch.split(",")]
+    if len({cpu.triple for cpu in named}) > 1:
+        raise OptionError(f"one module cannot hold both x86 and Arm code; compile one for each of {arch!r}")
+    return [cpu for cpu in reversed(CPUS.values()) if cpu in named]
+
+
+def find_gpu(arch: str | None) -> Gpu:
+    names = [name.strip() for name in (DEFAULT_GPU if arch is None else arch).split(",")]
+    for name in names:
+        if not re.fullmatch(r"sm_\d{2,3}a?", name):
+            raise OptionError(f"unknown GPU architecture {name!r}; name one such as sm_80 or sm_90")
+    return Gpu(",".join(dict.fromkeys(names)))
+
+
 def find_cpu(arch: str | None) -> Cpu:
     """The named processor, or this machine's."""
     if arch is None:
         return host_cpu()
     if arch not in CPUS:
-        raise OptionError(f"unknown CPU architecture {arch!r}; choose from {', '.join(CPUS)}")
+        hint = "; a GPU needs the target cuda" if arch.startswith("sm_") else ""
+        raise OptionError(f"unknown CPU architecture {arch!r}; choose from {', '.join(CPUS)}{hint}")
     return CPUS[arch]
 
 

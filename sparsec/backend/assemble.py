@@ -42,16 +42,16 @@ def build(
     threads: int | None = None,
 ) -> Module:
     """Without ports, inputs are named as `main`'s parameters, and outputs "output0", "output1" and so on."""
-    main = ir_module["main"]
-    if inputs is None:
-        inputs = [port_of(parameter.name, parameter.ty) for parameter in main.params]
-    if outputs is None:
-        outputs = [port_of(f"output{number}", result) for number, result in enumerate(host.results_of(main))]
-    return build_variants([Lowered(ir_module, device, layers)], inputs, outputs, threads)
+    own_inputs, own_outputs = ports_of(ir_module["main"])
+    return build_variants([Lowered(ir_module, device, layers)], inputs or own_inputs, outputs or own_outputs, threads)
 
 
 def build_variants(
-    variants: Iterable[Lowered], inputs: Sequence[Port], outputs: Sequence[Port], threads: int | None = None
+    variants: Iterable[Lowered],
+    inputs: Sequence[Port],
+    outputs: Sequence[Port],
+    threads: int | None = None,
+    narrowed_weights: str | None = None,
 ) -> Module:
     """One module that holds the same model for several processors, the fastest first. They share equal weights."""
     built, contents, digests = [], dict[str, storage.Contents](), {}
@@ -69,11 +69,16 @@ def build_variants(
     except OSError as error:
         raise ModuleError(f"cannot write to the temporary folder: {error.strerror}; set TMPDIR to another") from error
     versions = {"sparsec": sparsec.__version__, "tvm": tvm.__version__}
-    manifest = Manifest(target.name, tuple(inputs), tuple(outputs), tuple(built), digests, versions)
+    manifest = Manifest(target.name, tuple(inputs), tuple(outputs), tuple(built), digests, narrowed_weights, versions)
     return Module(storage.Stored(manifest, contents), threads)
 
 
-def port_of(name: str, tensor: relax.TensorType) -> Port:
+def ports_of(main: relax.Function) -> tuple[list[Port], list[Port]]:
+    inputs = [_port(parameter.name, parameter.ty) for parameter in main.params]
+    return inputs, [_port(f"output{number}", result) for number, result in enumerate(host.results_of(main))]
+
+
+def _port(name: str, tensor: relax.TensorType) -> Port:
     sizes = [None] * tensor.ndim if tensor.shape is None else tensor.shape.values
     return Port(name, str(tensor.dtype), [_describe(size) for size in sizes])
 
@@ -90,6 +95,7 @@ def _build_library(lowered: Lowered, target: Target, inputs: Sequence[Port], wei
     functions = Functions(lowered.ir_module)
     main = host.translate(lowered.ir_module["main"], [port.name for port in inputs], functions, weights)
     if lowered.dump:
+        lowered.dump.mkdir(parents=True, exist_ok=True)
         (lowered.dump / "host.py").write_text(tvm.IRModule(main.functions).script())
     objects = [llvm.compile_host(main.functions, cpu), *target.compile(functions.needed, lowered.dump)]
     progress.report("linking")

@@ -79,6 +79,7 @@ class Manifest:
     outputs: tuple[Port, ...]
     variants: tuple[Variant, ...]  # the fastest first
     files: Mapping[str, Digest]
+    narrowed_weights: str | None = None  # the `weights` option
     versions: Mapping[str, str] = field(default_factory=dict)  # of what compiled it; loading ignores them
 
     def encode(self) -> bytes:

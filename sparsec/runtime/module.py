@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparsec import hardware
-from sparsec.errors import InputError, OptionError
+from sparsec.errors import InputError, ModuleError, OptionError
 from sparsec.runtime import storage, tensors
 from sparsec.runtime.library import ON_HOST, Library, choose_variant, refusal
 from sparsec.runtime.manifest import MANIFEST, Layer, Port
@@ -49,6 +49,11 @@ class Module:
     @property
     def arch(self) -> str:
         return self._variant.arch
+
+    @property
+    def narrowed_weights(self) -> str | None:
+        """The `weights` option that it was compiled with."""
+        return self._stored.manifest.narrowed_weights
 
     @property
     def threads(self) -> int:
@@ -151,8 +156,12 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Module:
 
 
 def why_not_runnable(module: Module) -> str | None:
-    """None if this machine's processor can run the module."""
-    return refusal(module._variant)
+    """None if the module can run on this machine."""
+    try:
+        module._library  # noqa: B018
+    except ModuleError as error:
+        return refusal(module._variant) or str(error)
+    return None
 
 
 def _as_path(path: object) -> Path:

@@ -1,0 +1,162 @@
+"""From an ONNX file to a module: read, import, plan, lower, build, verify."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from sparsec import backend, progress
+from sparsec.errors import SparsecWarning
+from sparsec.frontend import source as onnx_file
+from sparsec.frontend.importer import import_model
+from sparsec.frontend.read import Model, read_model
+from sparsec.frontend.source import Source
+from sparsec.hardware import Cpu, Gpu
+from sparsec.options import Options
+from sparsec.passes import pipeline
+from sparsec.passes.manager import blaming, run_passes, write_ir
+from sparsec.plan import LayerPlan
+from sparsec.runtime.manifest import Layer, Port
+from sparsec.runtime.module import Module, why_not_runnable
+from sparsec.verify import Report
+from sparsec.verify import verify as verify_module
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model whose every layer has its format, for one processor. No code has been generated yet."""
+
+    source: Source
+    options: Options
+    device: Cpu | Gpu
+    ir_module: tvm.IRModule
+    layers: tuple[LayerPlan, ...]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    module: Module
+    layers: tuple[LayerPlan, ...]  # of the variant that `module.layers` describes
+    report: Report | None  # None when verification is off
+
+
+def compile(
+    model: Model,
+    target: str = "cpu",
+    arch: str | Sequence[str] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    format: str = "auto",
+    layer_formats: Mapping[str, str] | None = None,
+    fuse: bool = True,
+    tune: bool = False,
+    threads: int | None = None,
+    verify: bool = True,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    weights: str | None = None,
+    sparse_inputs: Sequence[str] | None = None,
+    tune_budget: float = Options.tune_budget,
+    rpc: str | None = None,
+    dump_ir: str | os.PathLike[str] | None = None,
+) -> Module:
+    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
+
+    Args:
+        target: "cpu" or "cuda".
+        arch: the processor, such as "x86-64-v3", "aarch64" or "sm_90", or a list of them. None means this machine's.
+        input_shapes: shapes to fix. Dimensions that are not fixed here stay dynamic.
+        format: "auto", or one storage format for every layer that it can hold.
+        layer_formats: a format for the layers whose names match each glob.
+        fuse: whether a layer's bias, activation, residual and norm join its kernel.
+        tune: choose formats by measuring, for at most `tune_budget` seconds, here or on the TVM RPC server `rpc`.
+        threads: None means the cores that this process may use.
+        verify: compare with onnxruntime before returning, on `inputs` or else on generated ones.
+        weights: "fp16", "bf16" or "int8" narrows the stored weights, which changes the answers a little.
+        sparse_inputs: the inputs that `run` takes as scipy.sparse matrices.
+        dump_ir: a folder to write the IR into after each pass.
+    """
+    arguments = {name: value for name, value in locals().items() if name not in ("model", "inputs")}
+    return compile_model(model, Options(**arguments), inputs).module
+
+
+def compile_model(model: Model | Source, options: Options, inputs: Mapping[str, Any] | None = None) -> Compiled:
+    source = _read(model)
+    plans = [plan(source, options, device) for device in options.devices()]
+    module = build(*plans)
+    layers = next(planned.layers for planned in plans if planned.device.arch == module.arch)
+    del plans  # onnxruntime needs the room
+    source.release()
+    return Compiled(module, layers, _verify(source, module, options, inputs) if options.verify else None)
+
+
+def plan(model: Model | Source, options: Options, device: Cpu | Gpu | None = None) -> Plan:
+    """For the given processor, or else the fastest that the options name."""
+    source, device = _read(model), device or options.devices()[0]
+    progress.report("importing")
+    with blaming("importing"):
+        imported = import_model(source, options)
+    write_ir(imported, options.dump_ir, "0-imported")
+    passes = pipeline.planning_passes(options, device)
+    planned = run_passes(imported, passes, "planning", _dump(options, device, "1-planning"))
+    return Plan(source, options, device, planned, tuple(pipeline.layer_plans(planned)))
+
+
+def build(*plans: Plan) -> Module:
+    """One module, with a variant for each plan. They are of one model, the fastest processor first."""
+    source, options = plans[0].source, plans[0].options
+    inputs, outputs = backend.ports_of(plans[0].ir_module["main"])
+    inputs = [_named(port, declared) for port, declared in zip(inputs, source.inputs, strict=True)]
+    outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
+    with blaming("generating code"):
+        return backend.build_variants(map(_lower, plans), inputs, outputs, options.threads, options.weights)
+
+
+def _read(model: Model | Source) -> Source:
+    if isinstance(model, Source):
+        return model
+    progress.report("reading")
+    return read_model(model)
+
+
+def _lower(planned: Plan) -> backend.Lowered:
+    options, device = planned.options, planned.device
+    passes = pipeline.lowering_passes(options, device)
+    lowered = run_passes(planned.ir_module, passes, "lowering", _dump(options, device, "2-lowering"))
+    layers = [_summary(layer) for layer in planned.layers]
+    return backend.Lowered(lowered, device, layers, _dump(options, device, "3-code"))
+
+
+def _verify(source: Source, module: Module, options: Options, inputs: Mapping[str, Any] | None) -> Report:
+    if reason := why_not_runnable(module):
+        message = f"{source.label} was not verified: {reason}. Run `sparsec verify` where the module can run"
+        warnings.warn(message, SparsecWarning, stacklevel=4)
+        return Report(skipped=reason)
+
+    def rebuild(part: Source) -> Module:
+        return build(plan(part, replace(options, arch=module.arch, tune=False, dump_ir=None)))
+
+    return verify_module(source, module, inputs, weights=options.weights, rebuild=rebuild)
+
+
+def _dump(options: Options, device: Cpu | Gpu, stage: str) -> Path | None:
+    variant = device.arch if len(options.devices()) > 1 else ""
+    return options.dump_ir and options.dump_ir / variant / stage
+
+
+def _named(port: Port, declared: onnx_file.Port) -> Port:
+    """The file's names for the port and its dynamic sizes, and the compiled model's fixed sizes."""
+    names = declared.shape if declared.shape is not None and len(declared.shape) == len(port.shape) else port.shape
+    shape = [size if isinstance(size, int) else name for size, name in zip(port.shape, names, strict=True)]
+    return replace(port, name=declared.name, shape=shape)
+
+
+def _summary(layer: LayerPlan) -> Layer:
+    origin = layer.origin
+    shape, sparsity = tuple(map(int, origin.shape)), float(origin.sparsity)
+    return Layer(
+        origin.name, origin.operator, shape, sparsity, layer.format, layer.fused, int(layer.bytes), layer.reason
+    )
