@@ -1,0 +1,40 @@
+"""Quantisation in the graph. Tensors stay fp32, and are rounded where the file quantises and dequantises them."""
+
+from dataclasses import dataclass
+
+from sparsec.ops import Convolution, Layer, Linear
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that 8 bits stand for: (level - zero_point) * scale, for levels 0 to 255.
+
+    An int8 tensor has the same grid as a uint8 one whose zero-point is 128 higher.
+    """
+
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """fp32 to the nearest value of a grid. Without one, to the grid that DynamicQuantizeLinear fits to the tensor."""
+
+    grid: Grid | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IntegerLayer(Layer):
+    """A layer that first rounds its input, and whose weight is a `QuantisedMatrix`: it can multiply integers."""
+
+    rounding: Rounding
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IntegerLinear(IntegerLayer, Linear):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IntegerConvolution(IntegerLayer, Convolution):
+    pass

@@ -1,0 +1,135 @@
+"""The one integer instruction that the kernels need, in each instruction set's form.
+
+In every 32-bit lane: sum += the four bytes of an activation word times the four signed bytes of a weight word.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from tvm import tirx
+
+from sparsec.hardware import Cpu
+from sparsec.schedules.tir import Expr, lanes_of, let
+
+
+@dataclass(frozen=True)
+class Dot:
+    name: str
+    lanes: int
+    signed: bool  # activations are stored as int8, not uint8
+    saturating: bool  # pairs of products are first added in 16 bits, so the weights must be packed to fit
+    accumulators: int = 8  # vectors of sums that a sparse row keeps in registers
+    strip: int = 2  # vectors of sums for each row of a dense tile
+
+    def accumulate(self, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+        """All three are int32 vectors."""
+        return _FORMS[self.name](self, sums, activations, weights)
+
+
+def dot_for(cpu: Cpu) -> Dot:
+    accumulators, strip = cpu.registers // 2, cpu.registers // 8
+    if "avx512_vnni" in cpu.features:
+        return Dot("vnni", cpu.lanes, False, False, accumulators, strip)
+    if "asimddp" in cpu.features:
+        return Dot("sdot", cpu.lanes, True, False, accumulators, strip)
+    if "asimd" in cpu.features:
+        return Dot("smull", cpu.lanes, True, False, accumulators // 2, strip // 2)
+    if _PMADD[cpu.lanes][0] in cpu.features:
+        return Dot("pmadd", cpu.lanes, False, True, accumulators, strip)
+    return Dot("portable", cpu.lanes, False, False, accumulators, strip)
+
+
+def as_type(value: Expr, dtype: str) -> Expr:
+    """The same bits, as a vector of another element type."""
+    bits = _bits(str(value.ty).partition("x")[0]) * lanes_of(value)
+    return tirx.reinterpret(f"{dtype}x{bits // _bits(dtype)}", value)
+
+
+def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
+    """Lanes of the vectors laid end to end."""
+    return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
+
+
+def interleave(planes: Sequence[Expr]) -> list[Expr]:
+    """From four vectors of one input's bytes each, four vectors of words. `in_token_order` sorts their lanes."""
+    a, b, c, d = map(let, planes)
+    halves = zip(_unpack(a, b, "int8"), _unpack(c, d, "int8"), strict=True)
+    return [as_type(words, "int32") for low, high in halves for words in _unpack(low, high, "int16")]
+
+
+def in_token_order(sums: Sequence[Expr]) -> list[Expr]:
+    """`interleave` works within 16 bytes, as the instructions do, so vector v has tokens 4v..4v+3 of every 16."""
+    lanes = lanes_of(sums[0])
+    source = [token % 16 // 4 * lanes + token // 16 * 4 + token % 4 for token in range(4 * lanes)]
+    return [shuffle(sums, source[start : start + lanes]) for start in range(0, 4 * lanes, lanes)]
+
+
+def _unpack(first: Expr, second: Expr, dtype: str) -> list[Expr]:
+    """x86's punpckl and punpckh, which are NEON's zip1 and zip2."""
+    pair = [as_type(first, dtype), as_type(second, dtype)]
+    count, half = lanes_of(pair[0]), 64 // _bits(dtype)
+
+    def picks(start: int) -> list[int]:
+        return [part + at + side for part in range(start, count, 2 * half) for at in range(half) for side in (0, count)]
+
+    return [let(shuffle(pair, picks(start))) for start in (0, half)]
+
+
+def _bits(dtype: str) -> int:
+    return int(dtype.lstrip("abcdefghijklmnopqrstuvwxyz"))
+
+
+def _intrinsic(dtype: str, lanes: int, name: str, *arguments: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(f"{dtype}x{lanes}", f"llvm.{name}", *arguments)
+
+
+def _vnni(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+    operands = as_type(activations, "int8"), as_type(weights, "int8")
+    return _intrinsic("int32", dot.lanes, f"x86.avx512.vpdpbusd.{32 * dot.lanes}", sums, *operands)
+
+
+_PMADD = {
+    4: ("ssse3", "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
+    8: ("avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+}
+
+
+def _pmadd(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+    _, by_bytes, by_halves = _PMADD[dot.lanes]
+    pairs = _intrinsic("int16", 2 * dot.lanes, by_bytes, as_type(activations, "int8"), as_type(weights, "int8"))
+    ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * dot.lanes)
+    return sums + _intrinsic("int32", dot.lanes, by_halves, pairs, ones)
+
+
+def _sdot(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+    operands = as_type(activations, "int8"), as_type(weights, "int8")
+    return _intrinsic("int32", dot.lanes, "aarch64.neon.sdot", sums, *operands)
+
+
+def _smull(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+    wide = f"int16x{4 * dot.lanes}"
+    products = let(as_type(activations, "int8").astype(wide) * as_type(weights, "int8").astype(wide))
+    halves = (shuffle([products], range(start, start + 8)) for start in (0, 8))
+    pairs = [_intrinsic("int32", dot.lanes, "aarch64.neon.saddlp", half) for half in halves]
+    return sums + _intrinsic("int32", dot.lanes, "aarch64.neon.addp", *pairs)
+
+
+def _portable(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
+    def byte(words: Expr, place: int, dtype: str) -> Expr:
+        up, down = (tirx.Broadcast(tirx.const(bits, dtype), dot.lanes) for bits in (24 - 8 * place, 24))
+        return as_type((as_type(words, dtype) << up) >> down, "int32")
+
+    kind = "int32" if dot.signed else "uint32"
+    return reduce(add, (byte(activations, place, kind) * byte(weights, place, "int32") for place in range(4)), sums)
+
+
+_FORMS: dict[str, Callable[[Dot, Expr, Expr, Expr], Expr]] = {
+    "vnni": _vnni,
+    "pmadd": _pmadd,
+    "sdot": _sdot,
+    "smull": _smull,
+    "portable": _portable,
+}

@@ -1,0 +1,85 @@
+"""The arithmetic of QuantizeLinear and DynamicQuantizeLinear, on vectors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from sparsec.formats.integer.words import WORD
+from sparsec.schedules.cpu.integer.dot import Dot, as_type, shuffle
+from sparsec.schedules.tir import Expr, Register, divide, lanes_of, let, loop, parallel, scratch, smaller, splat
+
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it leaves the nearest whole number in the low bits
+_EVERY_BYTE = 0x01010101
+_MOST_TASKS = 64
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    scale: Expr
+    zero_point: Expr  # as fp32, from 0 to 255
+    dot: Dot
+
+    @property
+    def stored_zero(self) -> Expr:
+        """The byte that stands for zero, as the instruction reads it."""
+        return self.zero_point.astype("int32") - (128 if self.dot.signed else 0)
+
+    def pack(self, vectors: Sequence[Expr]) -> Expr:
+        """An int32 vector with the levels of four vectors in its bytes. The carries between bytes cancel."""
+        lanes = lanes_of(vectors[0])
+        words = splat((self.zero_point.astype("uint32") - _unsigned(_ROUNDER_BITS)) * _unsigned(_EVERY_BYTE), lanes)
+        for place, vector in enumerate(vectors):
+            words += as_type(self._steps(vector), "uint32") << splat(_unsigned(8 * place), lanes)
+        if self.dot.signed:
+            words ^= splat(_unsigned(0x80 * _EVERY_BYTE), lanes)
+        return as_type(words, "int32")
+
+    def _steps(self, x: Expr) -> Expr:
+        """One correction makes a product with the inverse equal to the quotient, so ties fall as they do in ONNX."""
+        lanes = lanes_of(x)
+        low, high = (splat((level - self.zero_point) * self.scale, lanes) for level in (0.0, 255.0))
+        x, inverse = let(tirx.min(tirx.max(x, low), high)), splat(1.0 / self.scale, lanes)
+        rough = let(x * inverse)
+        return let((rough * splat(-1.0 * self.scale, lanes) + x) * inverse + rough) + splat(_ROUNDER, lanes)
+
+
+class Extremes:
+    """The least and the greatest of zero and all that it is shown."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self._low, self._high = Register(splat(0.0, lanes)), Register(splat(0.0, lanes))
+
+    def show(self, values: Expr) -> None:
+        values = let(values)
+        self._low.set(tirx.min(values, self._low.get()))
+        self._high.set(tirx.max(values, self._high.get()))
+
+    def across_lanes(self) -> tuple[Expr, Expr]:
+        low, high, lanes = self._low.get(), self._high.get(), self.lanes
+        while lanes > 1:
+            halves, lanes = (range(lanes // 2), range(lanes // 2, lanes)), lanes // 2
+            low = let(tirx.min(*(shuffle([low], half) for half in halves)))
+            high = let(tirx.max(*(shuffle([high], half) for half in halves)))
+        return let(low), let(high)
+
+
+def fitted(parts: Expr, scan: Callable[[Expr, Extremes], None], dot: Dot) -> Quantiser:
+    """DynamicQuantizeLinear's grid for all that `scan` shows of each part."""
+    found, tasks = scratch(2 * _MOST_TASKS), let(smaller(parts, _MOST_TASKS))
+    with parallel(tasks) as task:
+        extremes = Extremes(WORD * dot.lanes)
+        with loop(divide(task * parts, tasks), divide((task + 1) * parts, tasks)) as part:
+            scan(part, extremes)
+        found[2 * task], found[2 * task + 1] = extremes.across_lanes()
+    overall = Extremes(1)
+    with loop(2 * tasks) as at:
+        overall.show(found[at])
+    low, high = overall.across_lanes()
+    scale = let(tirx.Select(high > low, (high - low) / 255.0, splat(1.0, 1)))
+    return Quantiser(scale, let(tirx.nearbyint(tirx.min(tirx.max(0.0 - low / scale, 0.0), 255.0))), dot)
+
+
+def _unsigned(value: int) -> Expr:
+    return tirx.const(value, "uint32")

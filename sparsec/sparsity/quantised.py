@@ -1,0 +1,67 @@
+"""A weight that the file stores as small integers and scales."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+
+from sparsec.sparsity.matrix import Matrix
+
+
+class QuantisedMatrix(Matrix):
+    """levels * scales. Code that does not know this class sees those fp32 values.
+
+    The levels have had their zero-point subtracted, so a zero is 0, and they can reach ±255. The scales are
+    [outputs, groups]: one for every `group` inputs of a row, and usually one for the whole row.
+    """
+
+    def __init__(self, levels: np.ndarray, scales: np.ndarray, group: int | None = None) -> None:
+        super().__init__(levels)
+        self.levels = levels
+        self.group = max(min(group or self.shape[1], self.shape[1]), 1)
+        groups = max(-(-self.shape[1] // self.group), 1)
+        scales = np.asarray(scales, np.float32)
+        self.scales = np.broadcast_to(scales if scales.ndim == 2 else scales.reshape(-1, 1), (self.shape[0], groups))
+
+    @classmethod
+    def rounded(cls, matrix: Matrix) -> "QuantisedMatrix":
+        """The nearest int8 weights, with a scale for each row. The matrix must be finite."""
+        values = matrix.dense()
+        scales = np.abs(values).max(axis=1, initial=0, keepdims=True) / np.float32(127)
+        scales[scales == 0] = 1
+        return cls(np.clip(np.rint(values / scales), -127, 127).astype(np.int8), scales)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["QuantisedMatrix"]) -> "QuantisedMatrix":
+        """One above the other. Their groups must be equal."""
+        levels, scales = np.vstack([part.levels for part in parts]), np.vstack([part.scales for part in parts])
+        return cls(levels, scales, parts[0].group)
+
+    @property
+    def per_row(self) -> bool:
+        return bool(self.scales.shape[1] == 1)
+
+    @cached_property
+    def extremes(self) -> tuple[int, int]:
+        return int(self.levels.min(initial=0)), int(self.levels.max(initial=0))
+
+    @cached_property
+    def csr(self) -> scipy.sparse.csr_array:
+        matrix = Matrix(self.levels).csr
+        rows = np.repeat(np.arange(self.shape[0]), np.diff(matrix.indptr))
+        matrix.data *= self.scales[rows, matrix.indices // self.group]
+        return matrix
+
+    def dense(self) -> np.ndarray:
+        if self.per_row:
+            return np.multiply(self.levels, self.scales, dtype=np.float32)
+        return np.multiply(
+            self.levels, np.repeat(self.scales, self.group, axis=1)[:, : self.shape[1]], dtype=np.float32
+        )
+
+    def scaled(self, factors: np.ndarray) -> "QuantisedMatrix":
+        return QuantisedMatrix(self.levels, self.scales * np.asarray(factors, np.float32).reshape(-1, 1), self.group)
+
+    def rows(self, which: slice | np.ndarray) -> "QuantisedMatrix":
+        return QuantisedMatrix(self.levels[which], self.scales[which], self.group)
