@@ -1,0 +1,1 @@
+"""Formats for a few tokens. Activations stay row-major, and the vector lanes come from the weights."""

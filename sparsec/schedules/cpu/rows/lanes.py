@@ -1,0 +1,81 @@
+"""Ways to fill a vector's lanes from stored weights."""
+
+import numpy as np
+from tvm import tirx
+
+from sparsec.hardware import Cpu
+from sparsec.schedules.tir import Expr, Index, Pointer, index, let, splat
+
+LINE_BYTES = 64
+
+
+def load_values(values: Pointer, at: Index, lanes: int) -> Expr:
+    """Stored weights as fp32. uint16 holds bfloat16; the scale of int8 is the epilogue's business."""
+    stored, suffix = values.load(at, lanes), f"x{lanes}" if lanes > 1 else ""
+    if str(values.buffer.dtype) == "uint16":
+        return tirx.reinterpret(f"float32{suffix}", stored.astype(f"uint32{suffix}") << _repeat(16, "uint32", lanes))
+    return stored.astype(f"float32{suffix}")
+
+
+def per_line(array: Pointer) -> int:
+    return LINE_BYTES // np.dtype(str(array.buffer.dtype)).itemsize
+
+
+def join(scalars: list[Expr]) -> Expr:
+    """Plain loads and inserts: the gather instruction is slower on AMD, and on Intel since its security fix."""
+    return tirx.Shuffle(scalars, list(range(len(scalars))))
+
+
+def expansion_table() -> np.ndarray:
+    """For each mask byte, a byte shuffle that spreads stored values over eight lanes and zeroes the rest.
+
+    Shuffles do not cross the halves, so the load straddles them: the low half's values end in the middle.
+    """
+    kept = ((np.arange(256)[:, None] >> np.arange(8)) & 1).reshape(-1, 2, 4)
+    source = np.cumsum(kept, axis=2) - 1
+    source[:, 0] += 4 - kept[:, 0].sum(axis=1, keepdims=True)
+    return np.where(kept, source * 0x04040404 + 0x03020100, -1).astype(np.int32).ravel()
+
+
+def expand_guided(cpu: Cpu, masks: Pointer, values: Pointer, table: Pointer) -> tuple[list[Expr], Expr]:
+    """Spread values over the 32 rows of four mask bytes and their guides. Returns the vectors and how far to go on."""
+    vectors = []
+    for byte in range(4):
+        middle, order = let(index(masks[4 + byte])), table + let(index(masks[byte]) * 8)
+        for at in range(0, 8, cpu.lanes):
+            stored = load_values(values, middle - 4 + at, cpu.lanes)
+            vectors.append(let(_shuffle(cpu, stored, order.load(at, cpu.lanes))))
+    return vectors, middle
+
+
+def expand(cpu: Cpu, masks: Pointer, values: Pointer) -> tuple[list[Expr], Expr]:
+    """The same without guides, for AVX-512."""
+    low, high = (let(tirx.reinterpret("uint16", masks.load(at, 2)).astype("uint32")) for at in (0, 2))
+    used = let(_count(low, 16))
+    return [_expand_avx512(cpu, low, values), _expand_avx512(cpu, high, values + used)], used + _count(high, 16)
+
+
+def _expand_avx512(cpu: Cpu, mask: Expr, values: Pointer) -> Expr:
+    bits = join([tirx.const(1 << lane, "uint32") for lane in range(16)])
+    kept = tirx.NE(tirx.Broadcast(mask, 16) & bits, _repeat(0, "uint32", 16))
+    stored, zero = load_values(values, 0, 16), splat(0.0, 16)
+    if "avx512f" in cpu.features:  # from a register: the load form is microcoded on Zen 4
+        return tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.mask.expand", stored, zero, kept)
+    earlier = [_count(mask, lane) for lane in range(16)]
+    return tirx.Select(kept, join([load_values(values, at, 1) for at in earlier]), zero)
+
+
+def _shuffle(cpu: Cpu, vector: Expr, order: Expr) -> Expr:
+    x86 = "llvm.x86.avx2.pshuf.b" if cpu.lanes == 8 else "llvm.x86.ssse3.pshuf.b.128"
+    name, as_bytes = "llvm.aarch64.neon.tbl1" if "asimd" in cpu.features else x86, f"int8x{4 * cpu.lanes}"
+    operands = (tirx.reinterpret(as_bytes, operand) for operand in (vector, order))
+    return tirx.reinterpret(f"float32x{cpu.lanes}", tirx.call_llvm_pure_intrin(as_bytes, name, *operands))
+
+
+def _count(mask: Expr, bits: int) -> Expr:
+    """How many of the lowest bits are set."""
+    return index(tirx.popcount(mask & tirx.const((1 << bits) - 1, "uint32")))
+
+
+def _repeat(value: int, dtype: str, lanes: int) -> Expr:
+    return splat(tirx.const(value, dtype), lanes)

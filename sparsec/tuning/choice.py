@@ -1,0 +1,81 @@
+"""Pick among a layer's offers, and say why. The same for every kind of layer and every target."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from sparsec.ops import Layer
+from sparsec.options import Options
+from sparsec.plan import LayerPlan
+from sparsec.tuning.offers import Offer, family_of
+
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
+
+_WORTHWHILE = 0.95  # a prediction must beat dense by this much, so that its error cannot make "auto" a loss
+
+
+def asked_format(name: str, options: Options) -> str:
+    named = (asked for glob, asked in options.layer_formats.items() if matches(name, glob))
+    return next(named, options.format)
+
+
+def matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+def eligible(offers: Iterable[Offer], asked: str) -> list[Offer]:
+    """Those that were asked for if any can hold the layer, or else all that can."""
+    able = [offer for offer in offers if not offer.refusal]
+    return [offer for offer in able if offer.answers(asked)] or able
+
+
+def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Options) -> AnyLayer:
+    """The layer with its format and its plan. It keeps the offers, which the tuner may measure."""
+    assert layer.pattern
+    ranked = sorted(offers, key=lambda offer: offer.seconds)
+    asked = asked_format(layer.origin.name, options)
+    allowed = eligible(ranked, asked)
+    allowed = [offer for offer in allowed if offer.measured] or allowed
+    best = allowed[0]
+    if not best.measured:
+        best = next((o for o in allowed if _is_dense(o) and o.seconds * _WORTHWHILE <= best.seconds), best)
+    clauses = [*_reasons(layer, best, ranked, asked), *filter(None, [best.remark]), *layer.notes]
+    candidates = {}
+    for offer in sorted(ranked, key=lambda offer: not offer.measured):
+        candidates.setdefault(offer.format.name, offer.candidate)
+    plan = LayerPlan(
+        origin=layer.origin,
+        pattern=layer.pattern,
+        format=best.format.name,
+        fused=layer.fused,
+        reason="; ".join(clauses),
+        bytes=best.bytes,
+        tokens=tokens,
+        candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.seconds)),
+        imbalance=best.imbalance,
+    )
+    return replace(layer, format=best.format, plan=plan, offers=tuple(ranked))
+
+
+def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> list[str]:
+    assert layer.pattern
+    if best.answers(asked):
+        return [f"{asked} was asked for"]
+    how = "measured" if best.measured else "predicted"
+    zeros = f"{layer.pattern.sparsity:.0%} zeros"
+    dense = next((o for o in ranked if _is_dense(o) and o.measured == best.measured and not o.refusal), None)
+    if _is_dense(best):
+        reason = f"no sparse format is {how} to be faster at {zeros}"
+    elif dense is None:
+        reason = f"{zeros}, {layer.pattern.kind}: {how} to be the fastest"
+    else:
+        reason = f"{zeros}, {layer.pattern.kind}: {how} {dense.seconds / max(best.seconds, 1e-12):.1f}x dense"
+    if asked == "auto":
+        return [reason]
+    refusal = next((o.refusal for o in ranked if o.answers(asked)), "it has no kernel for this kind of layer")
+    return [f"{asked} cannot hold it, as {refusal}", reason]
+
+
+def _is_dense(offer: Offer) -> bool:
+    return family_of(offer.format.name) == "dense"
