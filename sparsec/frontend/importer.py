@@ -1,0 +1,62 @@
+"""Import a model that has been read into Relax."""
+
+import tvm
+from tvm import relax
+
+from sparsec import ir
+from sparsec.errors import ModelError, UnsupportedError
+from sparsec.frontend import functions, signature
+from sparsec.frontend.graph import Graph
+from sparsec.frontend.reading.order import subgraphs
+from sparsec.frontend.scope import Scope, live_nodes
+from sparsec.frontend.source import Port, Source
+from sparsec.frontend.values import HALVES, TensorList, Value, dtype_of, held
+from sparsec.options import Options
+
+
+def import_model(source: Source, options: Options) -> tvm.IRModule:
+    """`main` takes the file's inputs in order and returns a tuple of its outputs.
+
+    Every tensor has a static rank and a fixed or symbolic shape. Products with a constant weight are `ops.Linear`
+    and `ops.Convolution`. Half-precision tensors are float32 between the function's edges.
+    """
+    names = [port.name for port in source.outputs]
+    functions.check_supported(live_nodes(source.nodes, names).values(), source.opsets)
+    graph = Graph()
+    parameters = signature.parameters(source.inputs, options.input_shapes, graph.facts)
+    for port in source.outputs:
+        signature.check_dtype(port, "Output")
+
+    # A dataflow block cannot hold an If, so such a function is cut into blocks once it is complete.
+    branches = any(any(subgraphs(node)) for node in source.nodes)
+    builder = graph.builder
+    builder.begin_scope(parameters)
+    builder._begin_binding_block() if branches else builder._begin_dataflow_block()
+    try:
+        values = dict(source.constants) | {parameter.name: _widen(graph, parameter) for parameter in parameters}
+        results = Scope(graph, source.opsets, values).run(source.nodes, names)
+        graph.node_name = "output"
+        outputs = relax.Tuple([_output(graph, *pair) for pair in zip(source.outputs, results, strict=True)])
+        result = builder.emit(outputs) if branches else builder.emit_output(outputs)
+    finally:
+        block = builder._end_block()
+    body = builder.normalize(relax.SeqExpr([block], result))
+    builder.end_scope()
+
+    function = relax.Function(parameters, body).with_attr("global_symbol", "main")
+    builder.add_func(ir.with_requirements(function, graph.facts.requirements), "main")
+    module = builder.get()
+    return relax.transform.ConvertToDataflow(min_size=1)(module) if branches else module
+
+
+def _widen(graph: Graph, parameter: relax.Var) -> relax.Expr:
+    return graph.emit(relax.op.astype(parameter, "float32")) if ir.dtype_of(parameter) in HALVES else parameter
+
+
+def _output(graph: Graph, port: Port, value: Value) -> relax.Expr:
+    if value is None or isinstance(value, TensorList):
+        raise UnsupportedError(f"Output {port.name!r} is not a tensor, and a module returns only tensors.")
+    tensor = graph.tensor(value)
+    if port.dtype and dtype_of(tensor) != held(port.dtype):
+        raise ModelError(f"Output {port.name!r} is declared as {port.dtype}, but is computed as {dtype_of(tensor)}.")
+    return graph.emit(relax.op.astype(tensor, port.dtype)) if port.dtype in HALVES else tensor
