@@ -1,5 +1,28 @@
-"""Ways to store a weight: one file for each."""
+"""Ways to store a weight: one file for each, and the table of those that compete on a CPU."""
 
+from sparsec.formats.bsr import Bsr
+from sparsec.formats.csr import Csr
+from sparsec.formats.dense import Dense
 from sparsec.formats.format import Format
+from sparsec.formats.sell import Sell
+from sparsec.hardware import Cpu
 
-__all__ = ["Format"]
+__all__ = ["Format", "cpu_formats"]
+
+_FEATURE_BYTES = 256  # one feature of a token panel
+
+
+def cpu_formats(cpu: Cpu) -> tuple[Format, ...]:
+    """Tiles are sized so that a tile of activations fills the L1 cache, and a slice has eight accumulators."""
+    tile = min(cpu.l1_bytes // _FEATURE_BYTES, 240)
+    height = max(cpu.lanes // 8, 1)
+    return (
+        Dense(height=4 if cpu.registers == 16 else 6, tile=tile * 3 // 4),
+        Sell(height=height, tile=tile),
+        Sell(height=height, tile=4 * tile),
+        Csr("uint16"),
+        Csr("int32"),
+        Bsr(block=(1, 4), height=height, tile=tile),
+        *(Bsr(block=block, tile=240) for block in ((2, 1), (2, 2))),
+        *(Bsr(block=block, tile=512) for block in ((4, 1), (4, 4))),
+    )

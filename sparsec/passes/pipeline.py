@@ -1,0 +1,46 @@
+"""All passes, in order."""
+
+import tvm
+from tvm import relax
+
+from sparsec.hardware import Cpu, Gpu
+from sparsec.ir import spec_of
+from sparsec.ops import Layer
+from sparsec.options import Options
+from sparsec.passes.assign_layouts import assign_layouts
+from sparsec.passes.detect_sparsity import detect_sparsity
+from sparsec.passes.fuse_epilogues import fuse_epilogues
+from sparsec.passes.graph import values_of
+from sparsec.passes.lower_panels import lower_panels
+from sparsec.passes.lower_remainder import remainder_passes
+from sparsec.passes.select_formats import select_formats
+from sparsec.plan import LayerPlan
+
+
+def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
+    """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
+    assert isinstance(device, Cpu)
+    return [
+        relax.transform.CanonicalizeBindings(),
+        relax.transform.DeadCodeElimination(),
+        fuse_epilogues(options),
+        detect_sparsity(),
+        select_formats(options, device),
+    ]
+
+
+def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
+    """After these, `main` only calls kernels."""
+    assert isinstance(device, Cpu)
+    return [
+        assign_layouts(),
+        lower_panels(options, device),
+        *remainder_passes(device),
+    ]
+
+
+def layer_plans(module: tvm.IRModule) -> tuple[LayerPlan, ...]:
+    """Of a planned module, in the file's order."""
+    layers = (spec_of(value, Layer) for value in values_of(module["main"].body))
+    plans = [layer.plan for layer in layers if layer and layer.plan]
+    return tuple(sorted(plans, key=lambda plan: plan.origin.position))
