@@ -1,0 +1,1 @@
+"""Kernels for the operators that are not layers."""

@@ -1,0 +1,55 @@
+"""Kernels that move elements without computing: concatenation and transposition."""
+
+from functools import cache
+from math import prod
+
+from tvm import tirx
+
+from sparsec.schedules import tir
+from sparsec.schedules.cpu.default.work import spread, unravel
+from sparsec.schedules.cpu.panel_edges import transpose_routine
+
+_STRIP = 32
+
+
+@cache
+def concat(count: int, dtype: str) -> tirx.PrimFunc:
+    """Join matrices side by side. Takes them, then their widths, then the number of rows."""
+    with tir.function("concat", (count, dtype)) as f:
+        parts = [f.pointer("x", dtype) for _ in range(count)]
+        widths = [f.integer("width") for _ in range(count)]
+        rows, y = f.integer("rows"), f.pointer("y", dtype)
+        total = tir.let(sum(widths))
+        with spread(rows, rows * total) as row:
+            start = tir.let(row * total)
+            for part, width in zip(parts, widths, strict=True):
+                with tir.loop(width) as at:
+                    y[start + at] = part[row * width + at]
+                start = tir.let(start + width)
+    return f.built
+
+
+@cache
+def transpose(outer_rank: int) -> tirx.PrimFunc:
+    """Swap two axes of 32-bit elements, one contiguous in x and the other in y, in square tiles.
+
+    Takes x, then each other axis's extent and strides in x and y, then x's row count and stride and y's.
+    """
+    with tir.function("transpose", outer_rank) as f:
+        x = f.pointer("x")
+        axes = [(f.integer("extent"), f.integer("x_stride"), f.integer("y_stride")) for _ in range(outer_rank)]
+        rows, x_stride, columns, y_stride = (f.integer(name) for name in ("rows", "x_stride", "columns", "y_stride"))
+        y = f.pointer("y")
+        extents = [extent for extent, _, _ in axes]
+        grid = [*extents, tir.let(tir.ceil_div(columns, _STRIP))]
+        with spread(prod(grid), prod(extents) * rows * columns) as unit:
+            *position, strip = unravel(unit, grid)
+            source = x + tir.let(sum(at * axis[1] for at, axis in zip(position, axes, strict=True)))
+            target = y + tir.let(sum(at * axis[2] for at, axis in zip(position, axes, strict=True)))
+            left = tir.let(strip * _STRIP)
+            count = tir.smaller(columns - left, _STRIP)
+            with tir.loop(0, rows, _STRIP) as top:
+                corner, mirrored = source + (top * x_stride + left), target + (left * y_stride + top)
+                height = tir.smaller(rows - top, _STRIP)
+                tir.invoke(transpose_routine(), corner, x_stride, mirrored, y_stride, height, count)
+    return f.built

@@ -1,0 +1,93 @@
+"""Reductions, softmax and norms along the last axis of an fp32 matrix."""
+
+import operator
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from math import inf
+
+from tvm import tirx
+
+from sparsec.epilogues import functions
+from sparsec.schedules import tir
+from sparsec.schedules.cpu.default.evaluate import extreme, hold
+from sparsec.schedules.cpu.default.work import spread
+from sparsec.schedules.tir import Expr
+
+Element = Callable[[Expr, int], Expr]  # from a position and a lane count
+
+_CHAINS = 4  # independent sums, to hide the latency of an addition
+_FOLDS: dict[str, tuple[float, Callable[[Expr, Expr], Expr]]] = {
+    "sum": (0.0, operator.add),
+    "mean": (0.0, operator.add),
+    "max": (-inf, partial(extreme, largest=True)),
+    "min": (inf, partial(extreme, largest=False)),
+}
+REDUCTIONS = tuple(_FOLDS)
+
+
+@cache
+def reduction(kind: str, lanes: int) -> tirx.PrimFunc:
+    with tir.function(f"row_{kind}", lanes) as f:
+        x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
+        with spread(rows, rows * width) as row:
+            y[row] = _fold(kind, width, lanes, (x + row * width).load)
+    return f.built
+
+
+@cache
+def softmax(logarithm: bool, lanes: int) -> tirx.PrimFunc:
+    with tir.function("log_softmax" if logarithm else "softmax", lanes) as f:
+        x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
+        with spread(rows, rows * width * 4) as row:
+            source, target = x + row * width, y + row * width
+            top = _fold("max", width, lanes, source.load)
+            with tir.loop(width) as at:
+                target[at] = functions.exp(tir.let(source[at] - top))
+            mass = _fold("sum", width, lanes, target.load)
+            factor = tir.let(tirx.log(mass) if logarithm else 1.0 / mass)
+            with tir.loop(width) as at:
+                target[at] = source[at] - top - factor if logarithm else target[at] * factor
+    return f.built
+
+
+@cache
+def norm(centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int) -> tirx.PrimFunc:
+    """LayerNorm when centred, else RMSNorm. Two passes, since E[x²] - E[x]² loses precision."""
+    with tir.function("row_norm", (centred, scaled, shifted, epsilon, lanes)) as f:
+        x = f.pointer("x")
+        gain = f.pointer("gain") if scaled else None
+        shift = f.pointer("shift") if shifted else None
+        rows, width, y = f.integer("rows"), f.integer("width"), f.pointer("y")
+        with spread(rows, rows * width * 2) as row:
+            source, target = x + row * width, y + row * width
+            mean = _fold("mean", width, lanes, source.load) if centred else tir.splat(0.0, 1)
+
+            def square(at: Expr, count: int) -> Expr:
+                deviation = tir.let(source.load(at, count) - tir.splat(mean, count))
+                return deviation * deviation
+
+            factor = tir.let(1.0 / tirx.sqrt(_fold("mean", width, lanes, square) + epsilon))
+            with tir.loop(width) as at:
+                value = (source[at] - mean) * factor
+                value = value * gain[at] if gain else value
+                target[at] = value + shift[at] if shift else value
+    return f.built
+
+
+def _fold(kind: str, width: Expr, lanes: int, element: Element) -> Expr:
+    neutral, combine = _FOLDS[kind]
+    step = _CHAINS * lanes
+    chained, vectored = tir.let(tir.divide(width, step) * step), tir.let(tir.divide(width, lanes) * lanes)
+    chains = [tir.Register(tir.splat(neutral, lanes)) for _ in range(_CHAINS)]
+    with tir.loop(0, chained, step) as at:
+        for number, chain in enumerate(chains):
+            chain.set(combine(chain.get(), element(at + number * lanes, lanes)))
+    with tir.loop(chained, vectored, lanes) as at:
+        chains[0].set(combine(chains[0].get(), element(at, lanes)))
+    vector = hold(reduce(combine, [chain.get() for chain in chains]))
+    for distance in (lanes >> shift for shift in range(1, lanes.bit_length())):
+        vector = hold(combine(vector, tirx.Shuffle([vector], [lane ^ distance for lane in range(lanes)])))
+    total = tir.Register(tirx.Shuffle([vector], [0]))
+    with tir.loop(vectored, width) as at:
+        total.set(combine(total.get(), element(at, 1)))
+    return tir.let(total.get() / width.astype("float32") if kind == "mean" else total.get())
