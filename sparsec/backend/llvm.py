@@ -48,7 +48,8 @@ def llvm_target(cpu: Cpu, optimisation: int = 3) -> tvm.target.Target:
 
 
 def _raw_passes() -> list[Pass]:
-    return [tirx.transform.FlattenBuffer(), tirx.transform.StorageRewrite()]
+    """No StorageRewrite: it merges registers of different widths, and then fails on them."""
+    return [tirx.transform.FlattenBuffer()]
 
 
 def _block_passes() -> list[Pass]:

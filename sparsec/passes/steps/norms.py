@@ -83,7 +83,9 @@ class _Decomposed:
         terms = self._take(expr, "add")
         for variance, epsilon in zip(terms, terms[::-1], strict=True):
             square = self._averaged(variance)
-            factors = self._take(square, "multiply") or self._take(square, "square") or self._take(square, "power", 2)[:1]
+            factors = (
+                self._take(square, "multiply") or self._take(square, "square") or self._take(square, "power", 2)[:1]
+            )
             if factors and all(factor.same_as(deviation) for factor in factors):
                 return scalar_of(epsilon)
         return None
