@@ -93,7 +93,9 @@ class _Fuser(relax.PyExprMutator):
     def _kernel(self, tensor: Tensor) -> relax.Expr:
         self._store_costly_operands(tensor)
         scheduled = loops.schedule(tensor)
-        return self.emitter.kernel(scheduled.function, scheduled.arguments, relax.TensorType(tensor.shape, tensor.dtype))
+        return self.emitter.kernel(
+            scheduled.function, scheduled.arguments, relax.TensorType(tensor.shape, tensor.dtype)
+        )
 
     def _store_costly_operands(self, reader: Tensor) -> None:
         for operand in reader.operands:

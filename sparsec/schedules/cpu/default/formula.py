@@ -118,7 +118,9 @@ def _read_block(nest: tirx.Stmt) -> Block | None:
         initial=None if block.init is None else block.init.value,
         reads=[buffer for buffer in dict.fromkeys(loaded) if not buffer.same_as(store.buffer)],
         loads=len(loaded),
-        divides_or_calls=any(isinstance(node, tirx.Div | tirx.FloorDiv | tirx.FloorMod | tvm.ir.Call) for node in nodes),
+        divides_or_calls=any(
+            isinstance(node, tirx.Div | tirx.FloorDiv | tirx.FloorMod | tvm.ir.Call) for node in nodes
+        ),
     )
 
 

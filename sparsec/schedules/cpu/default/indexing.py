@@ -42,7 +42,9 @@ def check_indices(dtype: str, axes: int, message: str) -> tirx.PrimFunc:
             for axis, limit in enumerate(limits):
                 given = tir.let(tir.index(indices[position * axes + axis]))
                 valid = tir.let(tirx.And(given >= -limit, given < limit))
-                y[position * axes + axis] = tirx.Select(valid, tirx.Select(given < 0, given + limit, given), tir.index(0))
+                y[position * axes + axis] = tirx.Select(
+                    valid, tirx.Select(given < 0, given + limit, given), tir.index(0)
+                )
                 with tir.when(tirx.Not(tirx.Or(valid, failed.get()))):
                     failed.set(tirx.const(True, "bool"))
                     culprit.set(given)

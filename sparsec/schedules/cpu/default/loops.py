@@ -80,7 +80,9 @@ def _emit(evaluator: Evaluator, result: Tensor, runs: Sequence[Sequence[int]]) -
     rows = tir.let(larger(tir.divide(_CHUNK, larger(width, 1)), 1))
     grid = [*outer, tir.let(tir.ceil_div(height, rows)), tir.let(tir.ceil_div(width, _CHUNK))]
     work = prod(extents) * prod(_plain(depth) for depth in depths)
-    with spread(prod(grid), work * (4 if any(t.block and t.block.divides_or_calls for t in result.cone()) else 1)) as unit:
+    with spread(
+        prod(grid), work * (4 if any(t.block and t.block.divides_or_calls for t in result.cone()) else 1)
+    ) as unit:
         *position, band, chunk = unravel(unit, grid)
         first = 0 if isinstance(width, int) and width <= _CHUNK else tir.let(chunk * _CHUNK)
         columns = width if isinstance(first, int) else tir.let(tir.smaller(width - first, _CHUNK))
