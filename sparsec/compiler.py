@@ -110,6 +110,7 @@ def build(*plans: Plan) -> Module:
     source, options = plans[0].source, plans[0].options
     inputs, outputs = backend.ports_of(plans[0].ir_module["main"])
     inputs = [_named(port, declared) for port, declared in zip(inputs, source.inputs, strict=True)]
+    inputs = [replace(port, sparse=port.name in options.sparse_inputs) for port in inputs]
     outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
     with blaming("generating code"):
         return backend.build_variants(map(_lower, plans), inputs, outputs, options.threads, options.weights)

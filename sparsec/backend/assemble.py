@@ -93,7 +93,7 @@ def _build_library(lowered: Lowered, target: Target, inputs: Sequence[Port], wei
     cpu = target.host
     progress.report("writing weights")
     functions = Functions(lowered.ir_module)
-    main = host.translate(lowered.ir_module["main"], [port.name for port in inputs], functions, weights)
+    main = host.translate(lowered.ir_module["main"], inputs, functions, weights)
     if lowered.dump:
         lowered.dump.mkdir(parents=True, exist_ok=True)
         (lowered.dump / "host.py").write_text(tvm.IRModule(main.functions).script())

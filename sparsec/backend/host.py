@@ -16,7 +16,7 @@ from sparsec.backend.sizes import Sizes
 from sparsec.backend.weights import Weights
 from sparsec.errors import UnsupportedError
 from sparsec.ir import Size
-from sparsec.runtime.manifest import Kernel
+from sparsec.runtime.manifest import Kernel, Port
 from sparsec.schedules.tir import Expr, index
 
 VIEWS = frozenset({"reshape", "squeeze", "expand_dims", "flatten"})
@@ -39,9 +39,8 @@ class HostFunction:
     slots: int
 
 
-def translate(main: relax.Function, names: Sequence[str], functions: Functions, weights: Weights) -> HostFunction:
-    """`names` are what messages call the parameters."""
-    return _Translator(functions, weights).translate(main, names)
+def translate(main: relax.Function, inputs: Sequence[Port], functions: Functions, weights: Weights) -> HostFunction:
+    return _Translator(functions, weights).translate(main, inputs)
 
 
 def results_of(main: relax.Function) -> list[relax.TensorType]:
@@ -63,12 +62,12 @@ class _Translator:
         self._step = 0
         self._weights_address = self._code.new_cell()
 
-    def translate(self, main: relax.Function, names: Sequence[str]) -> HostFunction:
+    def translate(self, main: relax.Function, inputs: Sequence[Port]) -> HostFunction:
         code = self._code
         request = [self._words(parameter.ty) for parameter in main.params]
         reply = [self._words(result) for result in results_of(main)]
-        for slot, (parameter, name, words) in enumerate(zip(main.params, names, request, strict=True)):
-            self._receive(parameter, name, slot, words)
+        for slot, (parameter, port, words) in enumerate(zip(main.params, inputs, request, strict=True)):
+            self._receive(parameter, port, slot, words)
         self._sizes.check()
         for condition, message in ir.requirements_of(main):
             self._sizes.require(condition, message)
@@ -85,10 +84,13 @@ class _Translator:
     def _words(self, tensor: relax.TensorType) -> list[Expr]:
         return [self._code.new_cell() for _ in range(2 + tensor.ndim)]
 
-    def _receive(self, parameter: relax.Var, name: str, slot: int, words: list[Expr]) -> None:
+    def _receive(self, parameter: relax.Var, port: Port, slot: int, words: list[Expr]) -> None:
         address, location, *shape = words
         given = _Tensor(address, tuple(shape), _item_bytes(parameter.ty))
-        self._sizes.match(ir.shape_of(parameter), shape, f"input {name!r}")
+        self._sizes.match(ir.shape_of(parameter), shape, f"input {port.name!r}")
+        if port.sparse:  # the address is of a CSR array, which the caller has padded
+            self._values[parameter] = given
+            return
         placed = self._code.keep(extern("sparsec_input", slot, address, location, self._bytes(given)))
         self._values[parameter] = replace(given, address=placed)
 

@@ -14,6 +14,7 @@ from sparsec.errors import InputError, ModuleError, OptionError
 from sparsec.runtime import storage, tensors
 from sparsec.runtime.library import ON_HOST, Library, choose_variant, refusal
 from sparsec.runtime.manifest import MANIFEST, Layer, Port
+from sparsec.runtime.sparse import as_sparse_input
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,15 @@ class Module:
             complete = False
         if not complete:
             raise self._wrong_names(feed)
-        arrays = [tensors.as_input(port, value) for port, value in zip(self._inputs, values, strict=True)]
         request: list[int] = []
-        for array in arrays:
-            request += (array.ctypes.data, ON_HOST, *array.shape)
+        for position, port in enumerate(self._inputs):  # `values` keeps each converted input alive during the call
+            if port.sparse:
+                array, shape = as_sparse_input(port, values[position])
+            else:
+                array = tensors.as_input(port, values[position])
+                shape = array.shape
+            values[position] = array
+            request += (array.ctypes.data, ON_HOST, *shape)
         reply = library.run(request, marks)
         outputs, start = [], 0
         for port in self._outputs:

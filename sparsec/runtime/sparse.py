@@ -8,9 +8,10 @@ from sparsec.errors import InputError
 from sparsec.runtime.manifest import Port
 
 _MOST = 2**31 - 1
+_SLACK = np.zeros(16, np.int32)  # a kernel may read 64 bytes past the end
 
 
-def as_sparse_input(port: Port, value: Any) -> tuple[np.ndarray, tuple[int, int]]:
+def as_sparse_input(port: Port, value: Any) -> tuple[np.ndarray, tuple[int, ...]]:
     """One int32 array, and the matrix's shape. The array is CSR: rows + 1 starts, the columns, then the fp32 values.
 
     Columns may be unsorted and repeated. The caller's matrix is never changed, and never made dense.
@@ -33,7 +34,7 @@ def as_sparse_input(port: Port, value: Any) -> tuple[np.ndarray, tuple[int, int]
         raise InputError(f"input {port.name!r} is not a valid sparse matrix: {error}") from None
     count = csr.indptr[-1]
     values = csr.data[:count].astype(np.float32, copy=False).view(np.int32)
-    return np.concatenate([csr.indptr, csr.indices[:count], values], dtype=np.int32), csr.shape
+    return np.concatenate([csr.indptr, csr.indices[:count], values, _SLACK], dtype=np.int32), csr.shape
 
 
 def _checked(matrix: Any) -> Any:
