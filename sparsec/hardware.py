@@ -1,5 +1,6 @@
 """The processors that code is generated for, and what this machine is."""
 
+import ctypes
 import os
 import platform
 import re
@@ -40,6 +41,23 @@ _ARM = "aarch64-linux-gnu"
 _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Where the processor announces each feature: glibc's number for the CPUID leaf, the register and the bit.
+_EBX, _ECX = 1, 2
+X86_FEATURES = {
+    name: (leaf, register, bit)
+    for leaf, register, bits in (
+        (0, _ECX, {"ssse3": 9, "fma": 12, "cx16": 13, "sse4_1": 19, "sse4_2": 20}),
+        (0, _ECX, {"movbe": 22, "popcnt": 23, "avx": 28, "f16c": 29}),
+        (1, _EBX, {"bmi1": 3, "avx2": 5, "bmi2": 8}),
+        (1, _EBX, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31}),
+        (1, _ECX, {"avx512_vnni": 11}),
+        (2, _ECX, {"abm": 5}),
+    )
+    for name, bit in bits.items()
+}
+ARM_FEATURES = {"asimd": 1, "asimddp": 20}  # bits of AT_HWCAP
+_AT_HWCAP = 16
 
 # Within one triple, later entries are faster.
 CPUS = {
@@ -102,6 +120,15 @@ def host_triple() -> str:
 
 @cache
 def host_features() -> frozenset[str]:
+    """Asks the C library first: /proc may be absent, and under an emulator it describes the machine underneath."""
+    libc = ctypes.CDLL(None)
+    if read_leaf := getattr(libc, "__x86_get_cpuid_feature_leaf", None):
+        read_leaf.restype = ctypes.POINTER(ctypes.c_uint32 * 8)  # four registers as reported, then as usable
+        return frozenset(
+            name for name, (leaf, at, bit) in X86_FEATURES.items() if read_leaf(leaf)[0][4 + at] >> bit & 1
+        )
+    if host_triple() == _ARM:
+        return frozenset(name for name, bit in ARM_FEATURES.items() if libc.getauxval(_AT_HWCAP) >> bit & 1)
     lines = _read(Path("/proc/cpuinfo")).splitlines()
     listed = (line.partition(":")[2] for line in lines if line.startswith(("flags", "Features")))
     return frozenset(next(listed, "").split())

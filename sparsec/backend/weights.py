@@ -6,9 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from sparsec.runtime.manifest import Digest
-
-ALIGNMENT = 64  # also what a kernel may read past the last constant
+from sparsec.runtime.manifest import ALIGNMENT, Digest
 
 
 class Weights:

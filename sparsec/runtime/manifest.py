@@ -11,6 +11,7 @@ from sparsec.errors import ModuleError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
+ALIGNMENT = 64  # of each constant in the weights; also what a kernel may read past the last one
 
 _BLANK_CHECKSUM = "0" * 64
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
@@ -81,6 +82,7 @@ class Manifest:
     files: Mapping[str, Digest]
     narrowed_weights: str | None = None  # the `weights` option
     versions: Mapping[str, str] = field(default_factory=dict)  # of what compiled it; loading ignores them
+    extras: tuple[str, ...] = ()  # the files that make it standalone, which saving over it may delete
 
     def encode(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, "checksum": _BLANK_CHECKSUM, **asdict(self)}

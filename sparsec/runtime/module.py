@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from sparsec import hardware
 from sparsec.errors import InputError, ModuleError, OptionError
 from sparsec.runtime import storage, tensors
-from sparsec.runtime.library import ON_HOST, Library, choose_variant, refusal
+from sparsec.runtime.library import ON_DEVICE, ON_HOST, Library, choose_variant, refusal
 from sparsec.runtime.manifest import MANIFEST, Layer, Port
 from sparsec.runtime.sparse import as_sparse_input
 
@@ -38,6 +38,7 @@ class Module:
         self._inputs = stored.manifest.inputs
         self._outputs = stored.manifest.outputs
         self._positions = {port.name: position for position, port in enumerate(self._outputs)}
+        self._opened: Library | None = None
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -113,13 +114,17 @@ class Module:
         inputs, outputs = ([port.name for port in ports] for ports in (self._inputs, self._outputs))
         return f"<sparsec.Module {inputs} -> {outputs}, {len(self.layers)} layers, {self.arch}>"
 
-    @cached_property
     def _library(self) -> Library:
-        """Opened at the first call, since a module that was compiled for another machine can still be saved."""
-        return Library(self._stored, self._variant, self._threads)
+        """Opened at the first call, since a module that was compiled for another machine can still be saved.
+
+        It takes no lock, which a fork could leave held: of several threads' libraries, the last one stays.
+        """
+        if self._opened is None:
+            self._opened = Library(self._stored, self._variant, self._threads)
+        return self._opened
 
     def _call(self, feed: Mapping[str, Any], marks: np.ndarray | None) -> list[np.ndarray]:
-        library = self._library
+        library = self._library()
         try:
             values = [feed[port.name] for port in self._inputs]
             complete = len(feed) == len(values)
@@ -127,8 +132,13 @@ class Module:
             complete = False
         if not complete:
             raise self._wrong_names(feed)
+        device: Any = None if self.target == "cpu" else _device()
         request: list[int] = []
         for position, port in enumerate(self._inputs):  # `values` keeps each converted input alive during the call
+            if device and (resident := device.as_input(library, port, values[position])) is not None:
+                values[position] = resident
+                request += (resident.address, ON_DEVICE, *resident.shape)
+                continue
             if port.sparse:
                 array, shape = as_sparse_input(port, values[position])
             else:
@@ -140,7 +150,9 @@ class Module:
         outputs, start = [], 0
         for port in self._outputs:
             end = start + 2 + len(port.shape)
-            outputs.append(tensors.as_output(reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)))
+            tensor = reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)
+            on_device = device and reply[start + 1] == ON_DEVICE
+            outputs.append(device.as_output(library, *tensor) if on_device else tensors.as_output(*tensor))
             start = end
         return outputs
 
@@ -157,17 +169,24 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Module:
     """Check a saved module's files and open it. A module is native code: load only those that you trust."""
     folder = _as_path(path)
     module = Module(storage.read(folder.parent if folder.name == MANIFEST else folder), threads)
-    module._library  # noqa: B018 (a module that cannot run here fails now, not at its first call)
+    module._library()  # a module that cannot run here fails now, not at its first call
     return module
 
 
 def why_not_runnable(module: Module) -> str | None:
     """None if the module can run on this machine."""
     try:
-        module._library  # noqa: B018
+        module._library()
     except ModuleError as error:
         return refusal(module._variant) or str(error)
     return None
+
+
+def _device() -> Any:
+    try:
+        return import_module("sparsec.runtime.device")
+    except ModuleNotFoundError:
+        return None
 
 
 def _as_path(path: object) -> Path:

@@ -1,24 +1,27 @@
 """A module's files: read and checked, or written so that a failure leaves the previous module whole."""
 
 import ctypes
+import errno
 import fcntl
 import hashlib
 import mmap
 import os
+import pickle
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
+
+import numpy as np
 
 from sparsec.errors import ModuleError
-from sparsec.runtime.manifest import MANIFEST, WEIGHTS, Digest, Manifest, damaged
+from sparsec.runtime.manifest import ALIGNMENT, MANIFEST, WEIGHTS, Digest, Manifest, damaged
 
-Contents = bytes | mmap.mmap
+Contents = bytes | mmap.mmap | memoryview
 
-STANDALONE_ENTRIES = ("README.md", "examples", "include", "lib", "licenses", "python")
 _LIBRARY = re.compile(r"module-[0-9a-f]{16}\.so")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -31,8 +34,10 @@ class Stored:
     contents: Mapping[str, Contents]
     folder: Path | None = None
 
-    def __reduce__(self) -> tuple[Callable[..., "Stored"], tuple[Any, ...]]:
-        return _unpickle, (self.manifest.encode(), {name: bytes(data) for name, data in self.contents.items()})
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Callable[..., "Stored"], tuple[Any, ...]]:
+        """From protocol 5 the files may travel out of band, so that Ray's workers on one machine share the weights."""
+        wrap: Callable[[Contents], object] = pickle.PickleBuffer if int(protocol) >= 5 else bytes
+        return _unpickle, (self.manifest.encode(), {name: wrap(data) for name, data in self.contents.items()})
 
 
 def digest_of(contents: Contents) -> Digest:
@@ -45,13 +50,31 @@ def library_name(digest: Digest) -> str:
 
 
 def read(folder: Path) -> Stored:
-    label = str(folder)
+    """Starts again if the module is replaced meanwhile, which would otherwise look like damage."""
+    while True:
+        before = _identity(folder)
+        try:
+            return _read_once(folder)
+        except ModuleError:
+            if _identity(folder) == before:
+                raise
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _read_once(folder: Path) -> Stored:
     try:
         if not folder.is_dir():
             raise ModuleError(_not_a_folder(folder))
         if not (folder / MANIFEST).is_file():
             raise ModuleError(f"{folder} is not a compiled module: it has no {MANIFEST}")
-        manifest = Manifest.decode((folder / MANIFEST).read_bytes(), label)
+        manifest = Manifest.decode((folder / MANIFEST).read_bytes(), str(folder))
         contents = {name: _map_checked(folder, name, digest) for name, digest in manifest.files.items()}
     except OSError as error:
         raise ModuleError(f"cannot read {error.filename or folder}: {error.strerror}") from error
@@ -76,15 +99,18 @@ def _map_checked(folder: Path, name: str, expected: Digest) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _unpickle(text: bytes, contents: dict[str, bytes]) -> Stored:
+def _unpickle(text: bytes, buffers: dict[str, Any]) -> Stored:
+    contents: dict[str, Contents] = {name: memoryview(buffer) for name, buffer in buffers.items()}
     label = "the pickled module"
     manifest = Manifest.decode(text, label)
     for name, expected in manifest.files.items():
         if digest_of(contents[name]) != expected:
             raise damaged(label, name, "has been altered")
-    aligned = mmap.mmap(-1, len(contents[WEIGHTS]), flags=mmap.MAP_PRIVATE)
-    aligned.write(contents[WEIGHTS])
-    return Stored(manifest, {**contents, WEIGHTS: aligned})
+    if np.frombuffer(contents[WEIGHTS], np.uint8).ctypes.data % ALIGNMENT:
+        aligned = mmap.mmap(-1, len(contents[WEIGHTS]), flags=mmap.MAP_PRIVATE)
+        aligned.write(contents[WEIGHTS])
+        contents[WEIGHTS] = aligned
+    return Stored(manifest, contents)
 
 
 def check_destination(folder: Path) -> None:
@@ -94,40 +120,52 @@ def check_destination(folder: Path) -> None:
             return
         if not folder.is_dir():
             raise ModuleError(f"{folder} is a file, but a compiled module is a folder; choose another path")
-        names = sorted(entry.name for entry in folder.iterdir())
-        if names and not _holds_module(folder, names):
+        names = [entry.name for entry in folder.iterdir()]
+        manifest = _manifest_in(folder)
+        # A damaged module counts too, since compiling again is how it is mended.
+        if names and not manifest and not any(map(_LIBRARY.fullmatch, names)):
             raise ModuleError(f"{folder} is not a compiled module, so it is left alone; choose another path")
-        standalone = (folder / "include" / "sparsec.h").exists()
+        other = next(_strangers(folder, {MANIFEST, WEIGHTS, *(manifest.extras if manifest else ())}), None)
     except OSError as error:
         raise ModuleError(f"cannot write {folder}: {error.strerror}") from error
-    ours = {MANIFEST, WEIGHTS, *(STANDALONE_ENTRIES if standalone else ())}
-    if others := [name for name in names if name not in ours and not _LIBRARY.fullmatch(name)]:
-        raise ModuleError(f"{folder} holds {others[0]}, which is no part of a module; move it, or choose another path")
+    if other:
+        raise ModuleError(f"{folder} holds {other}, which is no part of a module; move it, or choose another path")
 
 
-def _holds_module(folder: Path, names: list[str]) -> bool:
-    """A damaged module counts too, since compiling again is how it is mended."""
-    if any(_LIBRARY.fullmatch(name) for name in names):
-        return True
+def _manifest_in(folder: Path) -> Manifest | None:
     try:
-        Manifest.decode((folder / MANIFEST).read_bytes(), str(folder))
+        return Manifest.decode((folder / MANIFEST).read_bytes(), str(folder))
     except (OSError, ModuleError):
-        return False
-    return True
+        return None
+
+
+def _strangers(folder: Path, ours: set[str], prefix: str = "") -> Iterator[str]:
+    for entry in sorted(folder.iterdir()):
+        name = prefix + entry.name
+        if not entry.is_dir():
+            if name not in ours and not _LIBRARY.fullmatch(name):
+                yield name
+        elif any(own.startswith(name + "/") for own in ours):
+            yield from _strangers(entry, ours, name + "/")
+        elif not (prefix and entry.name == "__pycache__"):
+            yield name
 
 
 def write(stored: Stored, folder: Path, extras: Mapping[str, bytes]) -> None:
     check_destination(folder)
-    files = {**stored.contents, **extras, MANIFEST: stored.manifest.encode()}
+    files = {**stored.contents, **extras, MANIFEST: replace(stored.manifest, extras=tuple(extras)).encode()}
     try:
         target = folder.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         with _draft_beside(target) as draft:
             for name, contents in files.items():
                 _write_durably(draft / name, contents)
+            _sync(draft)
             _swap(draft, target)
+            _sync(target.parent)
     except OSError as error:
-        raise ModuleError(f"cannot write {folder}: {error.strerror}") from error
+        hint = "; if it is a mount point, name a folder inside it" if error.errno in (errno.EBUSY, errno.EXDEV) else ""
+        raise ModuleError(f"cannot write {folder}: {error.strerror}{hint}") from error
 
 
 @contextmanager
@@ -168,6 +206,16 @@ def _write_durably(path: Path, contents: Contents) -> None:
         file.write(contents)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    """Make the folder's list of names outlast a power cut, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _swap(draft: Path, target: Path) -> None:
