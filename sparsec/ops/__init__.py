@@ -26,6 +26,7 @@ class Layer:
     format: Format | None = None
     plan: LayerPlan | None = None
     merged: tuple[str, ...] = ()  # names of other layers whose rows the weight holds too
+    stored: str = "float32"  # the type that holds the weight's values exactly: a key of `formats.narrow.VALUE_BYTES`
 
     @property
     def fused(self) -> tuple[str, ...]:
