@@ -12,6 +12,8 @@ from sparsec.frontend import operators
 if TYPE_CHECKING:
     from sparsec.frontend.node import Node
 
+MICROSOFT = "com.microsoft"
+
 Converter = Callable[["Node"], Any]
 _Function = TypeVar("_Function", bound=Converter)
 
