@@ -1,0 +1,90 @@
+"""The list of commands, and how each kind of failure ends."""
+
+import io
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import sparsec
+from sparsec.cli import compile, flags, prune, run, terminal, verify
+from sparsec.errors import OptionError, SparsecError, SparsecWarning
+
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    compile.compile,
+    run.run,
+    verify.verify,
+    prune.prune,
+):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sparsec {sparsec.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Compile pruned ONNX models into small, fast modules.
+
+    \b
+    Example:
+      sparsec prune model.onnx --sparsity 0.9 -o pruned.onnx
+      sparsec compile pruned.onnx
+      sparsec benchmark pruned.onnx pruned.sparsec
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # layer names need not suit the locale
+    # Being terminated unwinds as Ctrl-C does, so that drafts are removed.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", SparsecWarning)
+            warnings.showwarning = lambda message, *_, **__: terminal.message("warning", str(message))
+            app(list(arguments), prog_name="sparsec")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        terminal.message("error", _explain(error))
+        return _MISUSED if isinstance(error, OptionError) else _FAILED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SparsecError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    summary = (str(error).strip().splitlines() or [""])[-1]
+    return f"this is a bug in sparsec ({type(error).__name__}: {summary}); --debug shows where"

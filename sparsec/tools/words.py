@@ -1,0 +1,77 @@
+"""Figures and lists of layers, as the terminal, the report and the advice spell them."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=Named)
+
+
+def size(count: float) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB", "TB"))
+
+
+def flops(count: float) -> str:
+    return _scaled(count, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e6, ("us", "ms", "s"))
+
+
+def times(ratio: float) -> str:
+    return f"{figure(ratio)}x"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def zeros(sparsity: float) -> str:
+    """Only a layer that is all zeros reads 100%."""
+    return f"{min(sparsity, 0.999):.1%}" if 0.99 < sparsity < 1 else f"{sparsity:.0%}"
+
+
+def shape(sizes: Iterable[object]) -> str:
+    return "x".join(map(str, sizes)) or "scalar"
+
+
+def shapes(by_name: Mapping[str, Sequence[int]]) -> str:
+    """Inputs of one shape are named together."""
+    names: dict[str, list[str]] = {}
+    for name, sizes in by_name.items():
+        names.setdefault(shape(sizes), []).append(name)
+    listed = {sizes: ", ".join(some) if len(some) <= 3 else f"{len(some)} inputs" for sizes, some in names.items()}
+    return "; ".join(f"{some} of {sizes}" for sizes, some in listed.items()) or "no inputs"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def fold(items: Iterable[Item], alike: Callable[[Item], Hashable]) -> list[tuple[str, list[Item]]]:
+    """Group the items that are `alike` and whose names differ only in numbers, which become "*" in the group's name."""
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault((tuple(re.split(r"\d+", item.name)), alike(item)), []).append(item)
+    return [(_common_name([item.name for item in group]), group) for group in groups.values()]
+
+
+def _common_name(names: Sequence[str]) -> str:
+    pieces = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
+    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    for unit in units:
+        if value < 999.5 or unit == units[-1]:
+            break
+        value /= 1000
+    return f"{value:.0f} {unit}" if unit in ("B", "FLOP") else f"{figure(value)} {unit}"
