@@ -91,8 +91,8 @@ def dense(constant: Value) -> np.ndarray:
     if is_sparse(constant):
         if math.prod(constant.shape) * constant.dtype.itemsize > _LARGEST_EXPANDED:
             raise UnsupportedError(
-                f"would expand a sparse constant of shape {list(constant.shape)} to over {_LARGEST_EXPANDED >> 30} GiB. "
-                "One this large can only be the weight of MatMul, Gemm or Conv"
+                f"would expand a sparse constant of shape {list(constant.shape)} to over "
+                f"{_LARGEST_EXPANDED >> 30} GiB. One this large can only be the weight of MatMul, Gemm or Conv"
             )
         constant = constant.toarray()
     if str(constant.dtype) in HALVES:

@@ -35,7 +35,7 @@ def decode(value: Expr, dtype: str) -> Expr:
     """A bfloat16 is computed with as a float32."""
     if dtype == "bfloat16":
         return tirx.reinterpret("float32", value.astype("uint32") << tirx.const(16, "uint32"))
-    return value != tirx.const(0, "uint8") if dtype == "bool" else value
+    return tirx.NE(value, tirx.const(0, "uint8")) if dtype == "bool" else value
 
 
 def encode(value: Expr, dtype: str) -> Expr:
