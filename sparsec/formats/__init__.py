@@ -4,10 +4,13 @@ from sparsec.formats.bsr import Bsr
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.format import Format
+from sparsec.formats.rows.base import RowFormat
+from sparsec.formats.rows.columns import BitmaskColumns, Csc, DenseColumns
+from sparsec.formats.rows.gathered import Gathered, Switched
 from sparsec.formats.sell import Sell
-from sparsec.hardware import Cpu
+from sparsec.hardware import CPUS, Cpu
 
-__all__ = ["Format", "cpu_formats"]
+__all__ = ["Format", "cpu_formats", "format_names", "row_formats"]
 
 _FEATURE_BYTES = 256  # one feature of a token panel
 
@@ -26,3 +29,18 @@ def cpu_formats(cpu: Cpu) -> tuple[Format, ...]:
         *(Bsr(block=block, tile=240) for block in ((2, 1), (2, 2))),
         *(Bsr(block=block, tile=512) for block in ((4, 1), (4, 4))),
     )
+
+
+def row_formats(cpu: Cpu, threads: int) -> tuple[RowFormat, ...]:
+    """For a few tokens."""
+    return (
+        DenseColumns(threads=threads),
+        BitmaskColumns(threads=threads, guided=cpu.lanes < 16),
+        Gathered(threads=threads),
+        Switched(threads=threads),
+        *(Csc(threads=threads, height=height) for height in (1, 4, 8, 16)),
+    )
+
+
+def format_names() -> set[str]:
+    return {format.name for cpu in CPUS.values() for format in (*cpu_formats(cpu), *row_formats(cpu, 1))}

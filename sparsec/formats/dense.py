@@ -24,6 +24,9 @@ class Dense(Format):
     def row_multiple(self) -> int:
         return self.height
 
+    def values(self, pattern: Pattern) -> float:
+        return pattern.rows * pattern.columns
+
     def bytes(self, pattern: Pattern) -> int:
         return 4 * pattern.rows * pattern.columns
 

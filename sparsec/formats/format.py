@@ -30,6 +30,10 @@ class Format(ABC):
         """Why it cannot hold this weight."""
         return None
 
+    def values(self, pattern: Pattern) -> float:
+        """An estimate of how many it stores, zeros included."""
+        return pattern.nonzeros
+
     @abstractmethod
     def bytes(self, pattern: Pattern) -> int:
         """An estimate of the packed size, indices included."""

@@ -49,6 +49,9 @@ class Sliced(Format):
         places = math.ceil((pattern.rows - pattern.empty_rows) / self.block[0]) * math.ceil(pattern.columns / self.tile)
         return places * -math.expm1(-self.blocks(pattern) / places) if places else 0.0
 
+    def values(self, pattern: Pattern) -> float:
+        return self.blocks(pattern) * math.prod(self.block)
+
     def bytes(self, pattern: Pattern) -> int:
         index = np.dtype(self.index).itemsize
         entries = self.blocks(pattern) * (4 * math.prod(self.block) + index)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sparsec.epilogues import Step
 from sparsec.formats.format import Format
+from sparsec.offers import Offer, SecondCopy
 from sparsec.plan import LayerPlan, Origin
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
@@ -24,6 +25,8 @@ class Layer:
     folded: tuple[str, ...] = ()  # operations that fusion moved into the weight
     notes: tuple[str, ...] = ()  # clauses for the reason, such as why a fusion did not fire
     format: Format | None = None
+    second_copy: SecondCopy | None = None
+    offers: tuple[Offer, ...] = ()  # all that were considered, for the tuner
     plan: LayerPlan | None = None
     merged: tuple[str, ...] = ()  # names of other layers whose rows the weight holds too
     stored: str = "float32"  # the type that holds the weight's values exactly: a key of `formats.narrow.VALUE_BYTES`

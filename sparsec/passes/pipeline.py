@@ -8,11 +8,14 @@ from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.assign_layouts import assign_layouts
+from sparsec.passes.check_formats import check_formats
 from sparsec.passes.detect_sparsity import detect_sparsity
 from sparsec.passes.fuse_epilogues import fuse_epilogues
 from sparsec.passes.graph import values_of
 from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
+from sparsec.passes.lower_rows import lower_rows
+from sparsec.passes.report_balance import report_balance
 from sparsec.passes.select_formats import select_formats
 from sparsec.plan import LayerPlan
 
@@ -26,6 +29,8 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         fuse_epilogues(options),
         detect_sparsity(),
         select_formats(options, device),
+        check_formats(options),
+        report_balance(options, device),
     ]
 
 
@@ -35,6 +40,7 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
     return [
         assign_layouts(),
         lower_panels(options, device),
+        lower_rows(device),
         *remainder_passes(device),
     ]
 

@@ -1,57 +1,71 @@
-"""Choose a format for each linear layer, and record why."""
+"""Choose a format for each layer, and record why."""
 
-from dataclasses import replace
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable
 
+import numpy as np
 import tvm
+from tvm import relax, tirx
 
 from sparsec import ir
-from sparsec.formats import Format, cpu_formats
+from sparsec.epilogues import Activation
 from sparsec.hardware import Cpu
-from sparsec.ops import Linear
+from sparsec.offers import Offer
+from sparsec.ops import Chain, Layer, Linear
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, graph_pass
-from sparsec.passes.shapes import tokens_of
-from sparsec.plan import Candidate, LayerPlan
-from sparsec.tuning.cost_model import predict_seconds
+from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.shapes import is_float_tensor, same_size, tokens_of, ungrouped
+from sparsec.tuning.choice import AnyLayer, choose
+from sparsec.tuning.linear import USUAL_TOKENS, Demand, linear_offers
 
-USUAL_TOKENS = 128  # what a dynamic token count is planned for
+Bids = tuple[Iterable[Offer], int]  # and the number of tokens or pixels that they were made for
+
+
+def selection_pass(
+    name: str, kind: type[AnyLayer], bid: Callable[[Graph, Var, AnyLayer], Bids | None], options: Options
+) -> tvm.transform.Pass:
+    """Give each layer of this kind that has no format yet the best of its offers. `bid` may decline a layer."""
+
+    def rewrite(graph: Graph) -> None:
+        for var in graph:
+            if (layer := graph.spec(var, kind)) and not layer.format and (bids := bid(graph, var, layer)):
+                graph.replace(var, ir.call(choose(layer, *bids, options), graph.arguments(var), var.ty))
+
+    return graph_pass(name, rewrite)
 
 
 def select_formats(options: Options, cpu: Cpu) -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        for var in graph:
-            if (layer := graph.spec(var, Linear)) and not layer.format:
-                tokens = tokens_of(var)
-                chosen = _choose(layer, tokens if isinstance(tokens, int) else USUAL_TOKENS, options, cpu)
-                graph.replace(var, ir.call(chosen, graph.arguments(var), var.ty))
+    """For the linear layers that no earlier pass has claimed."""
 
-    return graph_pass("SelectFormats", rewrite)
+    def bid(graph: Graph, var: Var, layer: Linear) -> Bids:
+        demand = _demand(graph, var)
+        return linear_offers(layer, demand, options, cpu), demand.tokens
+
+    return selection_pass("SelectFormats", Linear, bid, options)
 
 
-def _choose(layer: Linear, tokens: int, options: Options, cpu: Cpu) -> Linear:
-    pattern = layer.pattern
-    assert pattern
+def _demand(graph: Graph, var: Var) -> Demand:
+    tokens, rectified = tokens_of(var), _is_rectified(graph, graph.arguments(var)[0])
+    if isinstance(tokens, int):
+        return Demand(tokens, rectified=rectified)
+    inputs = [tensor for tensor in graph.inputs() if isinstance(tensor.ty, relax.TensorType) and tensor.ty.shape]
+    if sum(map(_is_cache, inputs)) >= 2:
+        return Demand(USUAL_TOKENS, "generation", rectified)
+    batches = [ir.shape_of(tensor)[0] for tensor in inputs if tensor.ty.ndim]
+    return Demand(USUAL_TOKENS, "batch" if any(same_size(tokens, size) for size in batches) else "sequence", rectified)
 
-    def bid(format: Format) -> Candidate:
-        if refusal := format.refusal(pattern):
-            return Candidate(format.name, refusal=refusal)
-        return Candidate(format.name, predict_seconds(format, pattern, max(tokens, 1), cpu), format.bytes(pattern))
 
-    bids = sorted(((bid(format), format) for format in cpu_formats(cpu)), key=lambda pair: pair[0].seconds)
-    named = (name for glob, name in options.layer_formats.items() if fnmatchcase(layer.origin.name, glob))
-    asked = next(named, options.format)
-    forced = [(offer, format) for offer, format in bids if offer.format.startswith(asked) and not offer.refusal]
-    best, format = (forced or bids)[0]
-    dense = next(offer for offer, _ in bids if offer.format == "dense")
-    if forced:
-        reason = f"{asked} was asked for"
-    elif best is dense:
-        reason = f"no sparse format is predicted to be faster at {pattern.sparsity:.0%} zeros"
-    else:
-        reason = f"{pattern.sparsity:.0%} zeros, {pattern.kind}: predicted {dense.seconds / best.seconds:.1f}x dense"
-    offers = tuple(offer for offer, _ in bids)
-    plan = LayerPlan(
-        layer.origin, pattern, format.name, layer.fused, "; ".join((reason, *layer.notes)), best.bytes, tokens, offers
-    )
-    return replace(layer, format=format, plan=plan)
+def _is_cache(tensor: Var) -> bool:
+    """Keys or values of earlier tokens: [batch, heads, any number, size]."""
+    shape = ir.shape_of(tensor)
+    return is_float_tensor(tensor) and len(shape) == 4 and isinstance(shape[2], tirx.Expr) and isinstance(shape[3], int)
+
+
+def _is_rectified(graph: Graph, tensor: relax.Expr) -> bool:
+    """Whether it comes from a ReLU, possibly through a gate."""
+    source = ungrouped(graph, tensor)
+    producer = graph.spec(source, Layer) or graph.spec(source, Chain)
+    if not producer:
+        return graph.operator(source) == "nn.relu"
+    steps = [step for step in producer.epilogue if step.name != "gate"]
+    last = steps[-1] if steps else None
+    return isinstance(last, Activation) and not last.evaluate(np.array(-1.0))

@@ -5,10 +5,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from sparsec.offers import Offer, family_of
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.plan import LayerPlan
-from sparsec.tuning.offers import Offer, family_of
+from sparsec.plan import Candidate, LayerPlan
 
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
@@ -33,15 +33,15 @@ def eligible(offers: Iterable[Offer], asked: str) -> list[Offer]:
 def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Options) -> AnyLayer:
     """The layer with its format and its plan. It keeps the offers, which the tuner may measure."""
     assert layer.pattern
-    ranked = sorted(offers, key=lambda offer: offer.seconds)
+    ranked = sorted(offers, key=lambda offer: offer.cost)
     asked = asked_format(layer.origin.name, options)
     allowed = eligible(ranked, asked)
     allowed = [offer for offer in allowed if offer.measured] or allowed
     best = allowed[0]
     if not best.measured:
-        best = next((o for o in allowed if _is_dense(o) and o.seconds * _WORTHWHILE <= best.seconds), best)
+        best = next((o for o in allowed if _is_dense(o) and o.cost * _WORTHWHILE <= best.cost), best)
     clauses = [*_reasons(layer, best, ranked, asked), *filter(None, [best.remark]), *layer.notes]
-    candidates = {}
+    candidates: dict[str, Candidate] = {}
     for offer in sorted(ranked, key=lambda offer: not offer.measured):
         candidates.setdefault(offer.format.name, offer.candidate)
     plan = LayerPlan(
@@ -53,9 +53,8 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
         bytes=best.bytes,
         tokens=tokens,
         candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.seconds)),
-        imbalance=best.imbalance,
     )
-    return replace(layer, format=best.format, plan=plan, offers=tuple(ranked))
+    return replace(layer, format=best.format, second_copy=best.second_copy, plan=plan, offers=tuple(ranked))
 
 
 def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> list[str]:
@@ -65,12 +64,14 @@ def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> 
     how = "measured" if best.measured else "predicted"
     zeros = f"{layer.pattern.sparsity:.0%} zeros"
     dense = next((o for o in ranked if _is_dense(o) and o.measured == best.measured and not o.refusal), None)
-    if _is_dense(best):
+    if _is_dense(best) and all(_is_dense(offer) or offer.refusal for offer in ranked):
+        reason = "no sparse format can hold it"
+    elif _is_dense(best):
         reason = f"no sparse format is {how} to be faster at {zeros}"
     elif dense is None:
         reason = f"{zeros}, {layer.pattern.kind}: {how} to be the fastest"
     else:
-        reason = f"{zeros}, {layer.pattern.kind}: {how} {dense.seconds / max(best.seconds, 1e-12):.1f}x dense"
+        reason = f"{zeros}, {layer.pattern.kind}: {how} {dense.cost / max(best.cost, 1e-12):.1f}x dense"
     if asked == "auto":
         return [reason]
     refusal = next((o.refusal for o in ranked if o.answers(asked)), "it has no kernel for this kind of layer")

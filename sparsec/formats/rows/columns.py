@@ -32,6 +32,9 @@ class DenseColumns(RowFormat):
         for _, first, end in bands_of(arrays["cuts"]):
             padded[first:end] = arrays["values"][first * inputs : end * inputs].reshape(inputs, -1).T
 
+    def values(self, pattern: Pattern) -> float:
+        return padded_rows(pattern) * pattern.columns
+
     def bytes(self, pattern: Pattern) -> int:
         return 4 * padded_rows(pattern) * pattern.columns
 
@@ -112,6 +115,9 @@ class Csc(RowFormat):
     def bytes(self, pattern: Pattern) -> int:
         starts = 4 * self.bands(pattern.rows, pattern.nonzeros) * pattern.columns
         return starts + round(self.blocks(pattern) * (2 + 4 * self.height))
+
+    def values(self, pattern: Pattern) -> float:
+        return self.blocks(pattern) * self.height
 
     def blocks(self, pattern: Pattern) -> float:
         return pattern.nonzeros / (self.height * pattern.block_fill.get((self.height, 1), 1.0))

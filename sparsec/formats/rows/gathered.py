@@ -68,6 +68,9 @@ class Switched(Gathered):
         columns = Csc().pack_bands(matrix, cuts)
         return super().pack_bands(matrix, cuts) | {f"csc_{name}": array for name, array in columns.items()}
 
+    def values(self, pattern: Pattern) -> float:
+        return 2 * pattern.nonzeros
+
     def bytes(self, pattern: Pattern) -> int:
         return super().bytes(pattern) + Csc(tallest=self.tallest, threads=self.threads).bytes(pattern)
 

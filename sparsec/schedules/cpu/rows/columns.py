@@ -8,8 +8,9 @@ from tvm import tirx
 
 from sparsec.formats.rows.base import UNIT
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.rows.band import Band, band_routine
-from sparsec.schedules.cpu.rows.lanes import LINE_BYTES, expand, expand_guided, load_values, per_line
+from sparsec.schedules.cpu.rows.lanes import LINE_BYTES, expand, expand_guided, per_line
 from sparsec.schedules.tir import (
     Expr,
     Index,
@@ -34,11 +35,12 @@ class DenseColumn:
     streams = 4
 
     def __init__(self, band: Band, column: Expr, cpu: Cpu) -> None:
-        self._lanes = cpu.lanes
+        self._cpu = cpu
         self._values = band.arrays["values"] + let(band.first * band.inputs + column * band.height)
 
     def read(self, row: Expr) -> list[Expr]:
-        return [load_values(self._values, row + at, self._lanes) for at in range(0, UNIT, self._lanes)]
+        lanes = self._cpu.lanes
+        return [load_weights(self._values, row + at, lanes, self._cpu) for at in range(0, UNIT, lanes)]
 
     def prefetch(self, row: Expr) -> None:
         """The processor finds these streams by itself, and measured faster left alone."""
@@ -143,7 +145,7 @@ def scatter_columns(dtypes: Mapping[str, str], cpu: Cpu, height: int, prefix: st
             for block in range(blocks):
                 sums = band.sums + let(index(rows[first + block]))
                 for at in range(0, height, lanes):
-                    weight = load_values(values, (first + block) * height + at, lanes)
+                    weight = load_weights(values, (first + block) * height + at, lanes, cpu)
                     totals.append((sums + at, let(weight * factor + sums.load(at, lanes))))
             for sums, total in totals:
                 sums[0] = total

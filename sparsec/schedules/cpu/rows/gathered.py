@@ -7,8 +7,9 @@ from tvm import tirx
 
 from sparsec.formats.rows.gathered import SLICE
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.rows.band import Band, band_routine
-from sparsec.schedules.cpu.rows.lanes import join, load_values
+from sparsec.schedules.cpu.rows.lanes import join
 from sparsec.schedules.tir import Expr, Pointer, Register, function, index, let, loop, prefetch, scratch, smaller, splat
 
 _AHEAD = 64 * SLICE
@@ -28,16 +29,17 @@ def interleave(width: int) -> tirx.PrimFunc:
     return routine.built
 
 
-def gather_one(dtypes: Mapping[str, str]) -> tirx.PrimFunc:
+def gather_one(dtypes: Mapping[str, str], cpu: Cpu) -> tirx.PrimFunc:
     """One token, from `interleave(1)`."""
-    with band_routine("gather_one", dtypes, ()) as (routine, band):
+    with band_routine("gather_one", dtypes, cpu) as (routine, band):
         columns, values = band.arrays["columns"], band.arrays["values"]
         with _slices(band) as (lanes, first, end):
             total = Register(splat(0.0, SLICE))
             with loop(first, end, SLICE) as at:
                 prefetch(values + (at + _AHEAD))
                 prefetch(columns + (at + 2 * _AHEAD))
-                total.add(load_values(values, at, SLICE) * join([band.x[c] for c in _columns(columns + at, SLICE)]))
+                inputs = join([band.x[column] for column in _columns(columns + at, SLICE)])
+                total.add(load_weights(values, at, SLICE, cpu) * inputs)
             for lane in range(SLICE):
                 row = let(index(lanes[lane]))
                 band.sums[row] = band.sums[row] + tirx.Shuffle([total.get()], [lane])
@@ -56,7 +58,8 @@ def gather_many(dtypes: Mapping[str, str], cpu: Cpu, width: int) -> tirx.PrimFun
             with loop(first + lane, end, SLICE) as at:
                 prefetch(values + (at + _AHEAD))
                 for row, column in enumerate(_columns(columns + at, rows)):
-                    totals[row].add(splat(load_values(values, at + row, 1), width) * x.load(column * width, width))
+                    weight = splat(load_weights(values, at + row, 1, cpu), width)
+                    totals[row].add(weight * x.load(column * width, width))
             for row, total in enumerate(totals):
                 spilled[row * width] = total.get()
             targets = [let(index(lanes[lane + row])) for row in range(rows)]

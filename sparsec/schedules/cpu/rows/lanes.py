@@ -4,17 +4,10 @@ import numpy as np
 from tvm import tirx
 
 from sparsec.hardware import Cpu
-from sparsec.schedules.tir import Expr, Index, Pointer, index, let, splat
+from sparsec.schedules.cpu.narrow import load_weights
+from sparsec.schedules.tir import Expr, Pointer, index, let, splat
 
 LINE_BYTES = 64
-
-
-def load_values(values: Pointer, at: Index, lanes: int) -> Expr:
-    """Stored weights as fp32. uint16 holds bfloat16; the scale of int8 is the epilogue's business."""
-    stored, suffix = values.load(at, lanes), f"x{lanes}" if lanes > 1 else ""
-    if str(values.buffer.dtype) == "uint16":
-        return tirx.reinterpret(f"float32{suffix}", stored.astype(f"uint32{suffix}") << _repeat(16, "uint32", lanes))
-    return stored.astype(f"float32{suffix}")
 
 
 def per_line(array: Pointer) -> int:
@@ -43,7 +36,7 @@ def expand_guided(cpu: Cpu, masks: Pointer, values: Pointer, table: Pointer) -> 
     for byte in range(4):
         middle, order = let(index(masks[4 + byte])), table + let(index(masks[byte]) * 8)
         for at in range(0, 8, cpu.lanes):
-            stored = load_values(values, middle - 4 + at, cpu.lanes)
+            stored = load_weights(values, middle - 4 + at, cpu.lanes, cpu)
             vectors.append(let(_shuffle(cpu, stored, order.load(at, cpu.lanes))))
     return vectors, middle
 
@@ -58,11 +51,11 @@ def expand(cpu: Cpu, masks: Pointer, values: Pointer) -> tuple[list[Expr], Expr]
 def _expand_avx512(cpu: Cpu, mask: Expr, values: Pointer) -> Expr:
     bits = join([tirx.const(1 << lane, "uint32") for lane in range(16)])
     kept = tirx.NE(tirx.Broadcast(mask, 16) & bits, _repeat(0, "uint32", 16))
-    stored, zero = load_values(values, 0, 16), splat(0.0, 16)
+    stored, zero = load_weights(values, 0, 16, cpu), splat(0.0, 16)
     if "avx512f" in cpu.features:  # from a register: the load form is microcoded on Zen 4
         return tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.mask.expand", stored, zero, kept)
     earlier = [_count(mask, lane) for lane in range(16)]
-    return tirx.Select(kept, join([load_values(values, at, 1) for at in earlier]), zero)
+    return tirx.Select(kept, join([load_weights(values, at, 1, cpu) for at in earlier]), zero)
 
 
 def _shuffle(cpu: Cpu, vector: Expr, order: Expr) -> Expr:

@@ -1,6 +1,6 @@
 """A linear layer and its epilogue as one kernel, for row-major activations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -8,6 +8,7 @@ from tvm import tirx
 
 from sparsec.epilogues import Step
 from sparsec.formats.format import Arrays
+from sparsec.formats.narrow import narrowed
 from sparsec.formats.rows.base import RowFormat
 from sparsec.formats.rows.columns import BitmaskColumns
 from sparsec.hardware import Cpu
@@ -34,23 +35,46 @@ TOKEN_BLOCK = 192  # tokens that share one reading of the weights
 _kernels: dict[str, tirx.PrimFunc] = {}
 
 
-def named_arrays(format: RowFormat, packed: Arrays) -> dict[str, np.ndarray]:
-    """All that the format's routines read."""
-    arrays = dict(zip(format.array_names, packed, strict=True))
+def named_arrays(format: RowFormat, packed: Arrays, stored: str) -> dict[str, np.ndarray]:
+    """All that the format's routines read, with the values in the type that stores them."""
+    arrays = {
+        name: narrowed(array, stored) if name.endswith("values") else array
+        for name, array in zip(format.array_names, packed, strict=True)
+    }
     return arrays | {"table": expansion_table()} if isinstance(format, BitmaskColumns) and format.guided else arrays
 
 
 def row_layer(
-    format: RowFormat, packed: Arrays, shape: tuple[int, int], epilogue: Sequence[Step], cpu: Cpu, tokens: int | None
+    format: RowFormat,
+    arrays: Mapping[str, np.ndarray],
+    shape: tuple[int, int],
+    epilogue: Sequence[Step],
+    cpu: Cpu,
+    tokens: range,
 ) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
-    """The kernel (x, *operands, *constants, bands, tokens, y), and its constants. `tokens` is None if it varies."""
-    arrays = named_arrays(format, packed)
+    """The kernel (x, *operands, *constants, bands, tokens, y) for these token counts, and its constants."""
     dtypes = {name: str(array.dtype) for name, array in arrays.items()}
     skip = _all_finite(arrays["values"])  # zero times a NaN weight is NaN
     key = repr((format, dtypes, shape, [step.key for step in epilogue], cpu, tokens, skip))
     if key not in _kernels:
         _kernels[key] = _kernel(key, format, dtypes, shape, epilogue, cpu, paths_of(format, dtypes, cpu, tokens, skip))
-    return _kernels[key], [*(constant for step in epilogue for constant in step.constants), *arrays.values()]
+    return _kernels[key], [*_constants(epilogue), *arrays.values()]
+
+
+def row_chain(steps: Sequence[Step], features: int, cpu: Cpu) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
+    """The kernel (x, *operands, *constants, tokens, y) of steps with no product, and its constants."""
+    with function("row_chain", ([step.key for step in steps], features, cpu)) as kernel:
+        x = kernel.pointer("x")
+        epilogue = RowEpilogue(kernel, steps, features, cpu.lanes)
+        tokens, y = kernel.integer("tokens"), kernel.pointer("y")
+        with parallel(tokens) as token:
+            epilogue.finish_band(x + token * features, y, token, index(0), index(features))
+            epilogue.finish_row(y, token)
+    return kernel.built, _constants(steps)
+
+
+def _constants(steps: Sequence[Step]) -> list[np.ndarray]:
+    return [np.asarray(constant, np.float32) for step in steps for constant in step.constants]
 
 
 def _kernel(

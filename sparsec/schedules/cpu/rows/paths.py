@@ -32,12 +32,15 @@ class Path:
     sparse: "Path | None" = None  # taken instead when few of the inputs that it lists are non-zero
 
 
-def paths_of(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: int | None, skip: bool) -> list[Path]:
-    """In order of token count. A fixed count has one path."""
-    makers = _makers(format, tuple(dtypes.items()), cpu, skip)
-    if tokens is None:
-        return [make() for make in makers.values()]
-    return [next(make for most, make in makers.items() if most is None or tokens <= most)()]
+def paths_of(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: range, skip: bool) -> list[Path]:
+    """Those that these token counts need, in order."""
+    paths = []
+    for most, make in _makers(format, tuple(dtypes.items()), cpu, skip).items():
+        if most is None or most >= tokens[0]:
+            paths.append(make())
+        if most is not None and most >= tokens[-1]:
+            break
+    return paths
 
 
 @cache
@@ -51,7 +54,7 @@ def _makers(
 
     def one() -> Path:
         sparse = scattered(1, "csc_") if isinstance(format, Switched) else None
-        return Path(1, gathered.interleave(1), gathered.gather_one(dtypes), sparse)
+        return Path(1, gathered.interleave(1), gathered.gather_one(dtypes, cpu), sparse)
 
     def many(most: int | None, width: int) -> Callable[[], Path]:
         return cache(lambda: Path(most, gathered.interleave(width), gathered.gather_many(dtypes, cpu, width)))

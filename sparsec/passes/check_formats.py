@@ -1,0 +1,51 @@
+"""Refuse a format or a layer name that means nothing, so that a slip of the pen is not silently ignored."""
+
+import difflib
+from collections.abc import Collection
+
+import tvm
+
+from sparsec.errors import OptionError
+from sparsec.formats import format_names
+from sparsec.ir import spec_of
+from sparsec.offers import family_of, spellings
+from sparsec.ops import Layer
+from sparsec.options import Options
+from sparsec.passes.graph import values_of
+from sparsec.tuning.choice import matches
+
+_SHOWN = 5
+
+
+def check_formats(options: Options) -> tvm.transform.Pass:
+    """Runs after every layer has its offers, as those name the formats of the other targets and kinds of layer."""
+
+    def check(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        layers = [layer for value in values_of(module["main"].body) if (layer := spec_of(value, Layer))]
+        formats = {"auto", *format_names(), *(offer.format.name for layer in layers for offer in layer.offers)}
+        for asked in (options.format, *options.layer_formats.values()):
+            _check_format(asked, formats)
+        names = [name for layer in layers for name in (layer.origin.name, *layer.merged)]
+        for glob in options.layer_formats:
+            _check_glob(glob, names)
+        return module
+
+    return tvm.transform.module_pass(check, opt_level=0, name="CheckFormats")
+
+
+def _check_format(asked: str, formats: Collection[str]) -> None:
+    known = {spelling for name in formats for spelling in spellings(name)}
+    if asked not in known:
+        near = difflib.get_close_matches(asked, known, n=3)
+        guess = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        families = ", ".join(sorted({family_of(name) for name in formats}))
+        raise OptionError(f"unknown format {asked!r}.{guess} Choose from {families}")
+
+
+def _check_glob(glob: str, names: Collection[str]) -> None:
+    if any(matches(name, glob) for name in names):
+        return
+    if not names:
+        raise OptionError(f"layer_formats names {glob!r}, but the model has no layer with a constant weight")
+    near = difflib.get_close_matches(glob.replace("*", ""), set(names), n=_SHOWN, cutoff=0)
+    raise OptionError(f"layer_formats: {glob!r} matches no layer. The nearest names are {', '.join(map(repr, near))}")

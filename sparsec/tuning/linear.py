@@ -1,0 +1,101 @@
+"""The offers for a linear layer on a CPU."""
+
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from sparsec.formats import Format, cpu_formats, row_formats
+from sparsec.formats.narrow import VALUE_BYTES
+from sparsec.formats.rows.gathered import Switched
+from sparsec.hardware import Cpu, usable_cores
+from sparsec.offers import Offer, SecondCopy, family_of
+from sparsec.ops import Linear
+from sparsec.options import Options
+from sparsec.sparsity.pattern import Pattern
+from sparsec.tuning.choice import asked_format
+from sparsec.tuning.cost_model import predict_seconds
+from sparsec.tuning.work import stored_bytes
+
+USUAL_TOKENS = 128  # what a token count that varies is planned for
+
+_SINGLE_CALLS = {"fixed": 0, "sequence": 0, "batch": 4, "generation": 64}  # for each call with the usual tokens
+_RECTIFIED_DENSITIES = (0.9, 0.5, 0.1)  # what a ReLU lets through is known only at run time
+_FEW_TOKENS = 8
+_MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too
+_TOLERATED_LOSS = 1.1  # with the usual tokens, for the sake of one token
+_WORTH_A_COPY = 1.25
+
+
+@dataclass(frozen=True)
+class Demand:
+    """How a layer will be called."""
+
+    tokens: int
+    varies: Literal["fixed", "sequence", "batch", "generation"] = "fixed"
+    rectified: bool = False  # its input comes from a ReLU
+
+
+def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> list[Offer]:
+    assert layer.pattern
+    bidder = _Bidder(layer.pattern, VALUE_BYTES[layer.stored], demand, cpu)
+    asked = asked_format(layer.origin.name, options)
+    panels = [bidder.offer(format) for format in cpu_formats(cpu)]
+    rows = [bidder.offer(format) for format in row_formats(cpu, options.threads or usable_cores())]
+    switches = demand.rectified and demand.tokens == 1
+    rows = [offer for offer in rows if switches or not isinstance(offer.format, Switched)]
+    on_request = [offer for offer in rows if offer.answers(asked) and not any(o.answers(asked) for o in panels)]
+    if not _SINGLE_CALLS[demand.varies]:
+        return panels + (rows if demand.tokens < _MANY_TOKENS else on_request)
+    fastest = min(offer.seconds for offer in panels)
+    versatile = [o for o in rows if o.seconds <= _TOLERATED_LOSS * fastest or _is_dense(o) or o in on_request]
+    if asked == "auto":
+        panels = [bidder.with_second_copy(offer, rows) for offer in panels]
+    return panels + versatile
+
+
+@dataclass(frozen=True)
+class _Bidder:
+    pattern: Pattern
+    value_bytes: int
+    demand: Demand
+    cpu: Cpu
+
+    def offer(self, format: Format) -> Offer:
+        if refusal := format.refusal(self.pattern):
+            return Offer(format, refusal=refusal)
+        seconds = self._seconds(format, self.demand.tokens)
+        size = stored_bytes(format, self.pattern, self.value_bytes)
+        return Offer(format, seconds, size, other_seconds=self._single_calls(format))
+
+    def with_second_copy(self, offer: Offer, rows: list[Offer]) -> Offer:
+        """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
+        few = min((other for other in rows if not other.refusal), key=lambda other: other.other_seconds)
+        dense = next(other for other in rows if _is_dense(other))
+        needed = self.demand.varies == "generation" or 2 * offer.other_seconds > dense.other_seconds
+        if _is_dense(offer) or _is_dense(few) or not needed or offer.other_seconds < _WORTH_A_COPY * few.other_seconds:
+            return offer
+        most = 1
+        while most < _FEW_TOKENS and self._seconds(few.format, most + 1) < self._seconds(offer.format, most + 1):
+            most += 1
+        calls = "one token uses" if most == 1 else f"up to {most} tokens use"
+        return replace(
+            offer,
+            bytes=offer.bytes + few.bytes,
+            other_seconds=few.other_seconds,
+            second_copy=SecondCopy(few.format, most),
+            remark=f"{calls} a second copy, as {few.format.name}",
+        )
+
+    def _single_calls(self, format: Format) -> float:
+        calls = _SINGLE_CALLS[self.demand.varies]
+        return calls and calls * self._seconds(format, 1)
+
+    def _seconds(self, format: Format, tokens: int) -> float:
+        densities = _RECTIFIED_DENSITIES if self.demand.rectified and format.layout == "rows" else (1.0,)
+        return fmean(
+            predict_seconds(format, self.pattern, tokens, self.cpu, self.value_bytes, density) for density in densities
+        )
+
+
+def _is_dense(offer: Offer) -> bool:
+    return family_of(offer.format.name) == "dense"

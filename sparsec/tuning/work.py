@@ -1,0 +1,132 @@
+"""Count what a format's kernel does for one layer. Counts are in vectors and cache lines, so they follow the CPU."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sparsec.formats import Format
+from sparsec.formats.csr import Csr
+from sparsec.formats.dense import Dense
+from sparsec.formats.rows.base import RowFormat, padded_rows
+from sparsec.formats.rows.columns import BitmaskColumns, Csc
+from sparsec.formats.rows.gathered import Gathered, Switched
+from sparsec.formats.sliced import Sliced
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.panels import LINE, PANEL, granule
+from sparsec.schedules.cpu.products.tile import most_vectors
+from sparsec.schedules.cpu.rows.layer import TOKEN_BLOCK
+from sparsec.schedules.cpu.rows.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
+from sparsec.sparsity.pattern import Pattern
+
+Work = Mapping[str, float]
+
+_CHAINS = 8  # independent sums that keep two multipliers with a latency of four busy
+_FEATURE_BYTES = 4 * PANEL
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A panel product's way through its storage, for one vector of tokens."""
+
+    multiplies: float
+    loads: float  # of the input
+    indices: float
+    passes: float  # of an output row through the registers
+    loops: float
+    rows: int  # in registers together
+    sharing: int  # of those, how many can use one load
+    reach: int  # inputs that are in use together
+    surprises: float = 0.0  # loops whose length the processor cannot guess
+
+
+def stored_bytes(format: Format, pattern: Pattern, value_bytes: int) -> int:
+    return round(format.bytes(pattern) - (4 - value_bytes) * format.values(pattern))
+
+
+def count_work(
+    format: Format, pattern: Pattern, tokens: int, cpu: Cpu, value_bytes: int = 4, input_density: float = 1.0
+) -> Work:
+    if isinstance(format, RowFormat):
+        return _row_work(format, pattern, tokens, cpu, value_bytes, input_density)
+    size, walk = stored_bytes(format, pattern, value_bytes), _walk(format, pattern)
+    full, rest = divmod(tokens, PANEL)
+    work: Counter[str] = Counter({"call": 1, "panel_byte": size, "byte_again": size * (math.ceil(tokens / PANEL) - 1)})
+    for count, width in ((full, PANEL), (bool(rest), math.ceil(rest / granule(cpu)) * granule(cpu))):
+        if count:
+            work.update({kind: count * each for kind, each in _panel_work(walk, pattern, width, cpu).items()})
+    return work
+
+
+def _panel_work(walk: Walk, pattern: Pattern, width: int, cpu: Cpu) -> Work:
+    vectors, lines = width // cpu.lanes, math.ceil(width / LINE)
+    groups = math.ceil(vectors / most_vectors(cpu, walk.rows, walk.sharing))
+    reach = max(min(walk.reach, pattern.columns - pattern.empty_columns), 1) * _FEATURE_BYTES
+    beyond_l1, beyond_l2 = (max(1 - size / reach, 0) for size in (cpu.l1_bytes, cpu.l2_bytes))
+    bands = math.ceil(pattern.rows * 4 * _FEATURE_BYTES / cpu.l2_bytes)
+    return {
+        "multiply": walk.multiplies * vectors,
+        "stall": walk.multiplies * vectors * max(_CHAINS * groups / (walk.rows * vectors) - 1, 0),
+        "wide_load" if cpu.lanes == 16 else "load": walk.loads * vectors,
+        "weight": walk.multiplies * groups,
+        "index": walk.indices * groups,
+        "output_pass": walk.passes * lines,
+        "loop": walk.loops * groups,
+        "surprise": walk.surprises * groups,
+        "l2_line": walk.loads * lines * beyond_l1,
+        "l3_line": walk.loads * lines * beyond_l2,
+        "input_line": min(pattern.columns * bands, walk.loads) * lines,
+        "output_line": pattern.rows * lines,
+    }
+
+
+def _walk(format: Any, pattern: Pattern) -> Walk:
+    return next(_WALKS[kind] for kind in type(format).__mro__ if kind in _WALKS)(format, pattern)
+
+
+def _dense(format: Dense, pattern: Pattern) -> Walk:
+    size, passes = format.values(pattern), pattern.rows * math.ceil(pattern.columns / format.tile)
+    height = max(min(format.height, pattern.rows), 1)
+    return Walk(size, size / height, 0, passes, passes / height, height, height, format.tile)
+
+
+def _csr(format: Csr, pattern: Pattern) -> Walk:
+    count, rows = pattern.nonzeros, pattern.rows
+    return Walk(count, count, count, rows, rows, 1, 1, pattern.columns, surprises=rows - pattern.empty_rows)
+
+
+def _sliced(format: Sliced, pattern: Pattern) -> Walk:
+    (tall, wide), blocks, segments = format.block, format.blocks(pattern), format.segments(pattern)
+    loops, rows = segments / format.height, format.height * tall
+    return Walk(format.values(pattern), blocks * wide, blocks, segments * tall, loops, rows, tall, format.tile)
+
+
+_WALKS: dict[type[Format], Any] = {Dense: _dense, Csr: _csr, Sliced: _sliced}
+
+
+def _row_work(format: RowFormat, pattern: Pattern, tokens: int, cpu: Cpu, value_bytes: int, density: float) -> Work:
+    if isinstance(format, Switched):
+        half = Csc() if tokens == 1 and density <= SWITCH_DENSITY else Gathered(tallest=format.tallest)
+        return _row_work(half, pattern, tokens, cpu, value_bytes, density)
+    size = stored_bytes(format, pattern, value_bytes)
+    common = {"call": 1, "row_input": tokens * pattern.columns, "row_output": tokens * pattern.rows}
+    if isinstance(format, Csc):
+        columns = tokens * density * pattern.columns * format.bands(pattern.rows, pattern.nonzeros)
+        updates = tokens * density * format.blocks(pattern) * math.ceil(format.height / cpu.lanes)
+        return common | {"byte": size * min(tokens * density, 1), "scatter": updates, "scattered_column": columns}
+    if isinstance(format, Gathered):
+        width = 1 if tokens == 1 else NARROW if tokens <= NARROW else WIDE
+        steps = pattern.nonzeros * math.ceil(tokens / width)
+        far = steps * max(1 - cpu.l1_bytes / (4 * width * max(pattern.columns, 1)), 0)
+        return common | {"byte": size, f"gather_{width}": steps, "far_gather": far, "gathered_row": tokens * pattern.rows}
+    vectors = padded_rows(pattern) * pattern.columns / cpu.lanes
+    expands = vectors * isinstance(format, BitmaskColumns)
+    if tokens <= MOST_LISTED_TOKENS:
+        read = 1 - (1 - density) ** tokens
+        columns = read * pattern.columns * format.bands(pattern.rows, pattern.rows * pattern.columns)
+        counts = {"byte": size, "expand": expands, "listed_multiply": vectors * tokens}
+        return common | {kind: read * count for kind, count in counts.items()} | {"listed_column": columns}
+    blocks = math.ceil(tokens / TOKEN_BLOCK)
+    counts = {"byte": size, "expand": expands, "staged_vector": vectors}
+    return common | {kind: blocks * count for kind, count in counts.items()} | {"staged_multiply": vectors * tokens}
