@@ -15,6 +15,7 @@ from sparsec.ops import Chain, Kernel, Linear
 from sparsec.ops.panels import FromPanels, InPanels, ToPanels
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.row_calls import with_second_copies
 from sparsec.passes.shapes import simplified
 from sparsec.schedules.cpu.panel_edges import from_panels_kernel, to_panels_kernel
 from sparsec.schedules.cpu.panel_layer import Stage, chain_kernel, layer_kernel
@@ -81,7 +82,8 @@ def _lower_layer(graph: Graph, var: Var, layer: Linear, options: Options, cpu: C
         arguments += [*map(ir.constant, (bands.table, bands.data, steps.constants())), *own_operands]
     widths = panel_widths(simplified(tokens), cpu)
     names = tuple(name for part, _ in parts for name in (part.origin.name, *part.merged))
-    bind_kernel(graph, var, layer_kernel(stages[0], next(iter(stages[1:]), None), cpu, widths), arguments, names)
+    kernel = layer_kernel(stages[0], next(iter(stages[1:]), None), cpu, widths)
+    bind_kernel(graph, var, *with_second_copies((kernel, arguments), parts, tokens, x, cpu), names)
 
 
 def _side_layer(graph: Graph, var: Var, layer: Linear) -> Linear | None:

@@ -25,7 +25,9 @@ def report_balance(options: Options, cpu: Cpu) -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
         for var in graph if threads > 1 else ():
             if (layer := graph.spec(var, Linear)) and layer.plan and layer.weight.nonzeros and layer.plan.tokens:
-                plan = replace(layer.plan, imbalance=_imbalance(_tasks(layer, layer.plan.tokens, threads, cpu), threads))
+                plan = replace(
+                    layer.plan, imbalance=_imbalance(_tasks(layer, layer.plan.tokens, threads, cpu), threads)
+                )
                 graph.replace(var, ir.call(replace(layer, plan=plan), graph.arguments(var), var.ty))
 
     return graph_pass("ReportBalance", rewrite)

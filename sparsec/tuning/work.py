@@ -119,7 +119,12 @@ def _row_work(format: RowFormat, pattern: Pattern, tokens: int, cpu: Cpu, value_
         width = 1 if tokens == 1 else NARROW if tokens <= NARROW else WIDE
         steps = pattern.nonzeros * math.ceil(tokens / width)
         far = steps * max(1 - cpu.l1_bytes / (4 * width * max(pattern.columns, 1)), 0)
-        return common | {"byte": size, f"gather_{width}": steps, "far_gather": far, "gathered_row": tokens * pattern.rows}
+        return common | {
+            "byte": size,
+            f"gather_{width}": steps,
+            "far_gather": far,
+            "gathered_row": tokens * pattern.rows,
+        }
     vectors = padded_rows(pattern) * pattern.columns / cpu.lanes
     expands = vectors * isinstance(format, BitmaskColumns)
     if tokens <= MOST_LISTED_TOKENS:

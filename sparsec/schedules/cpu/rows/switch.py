@@ -69,7 +69,12 @@ def _declare(f: Function, prefix: str, parameters: Sequence[tirx.Var]) -> list[P
 @cache
 def _read_tokens() -> tirx.PrimFunc:
     with function("read_tokens", ()) as f:
-        panel, rows, tokens, features = f.pointer("panel"), f.pointer("rows"), f.integer("tokens"), f.integer("features")
+        panel, rows, tokens, features = (
+            f.pointer("panel"),
+            f.pointer("rows"),
+            f.integer("tokens"),
+            f.integer("features"),
+        )
         with loop(tokens) as token, loop(features) as feature:
             rows[token * features + feature] = panel[feature * PANEL + token]
     return f.built
@@ -79,7 +84,12 @@ def _read_tokens() -> tirx.PrimFunc:
 def _write_tokens(width: int) -> tirx.PrimFunc:
     """The lanes from the last token to the panel's width get zeros."""
     with function("write_tokens", width) as f:
-        rows, panel, tokens, features = f.pointer("rows"), f.pointer("panel"), f.integer("tokens"), f.integer("features")
+        rows, panel, tokens, features = (
+            f.pointer("rows"),
+            f.pointer("panel"),
+            f.integer("tokens"),
+            f.integer("features"),
+        )
         with loop(features) as feature:
             panel[feature * PANEL] = splat(0.0, width)
             panel[feature * PANEL] = rows[feature]
