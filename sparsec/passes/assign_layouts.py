@@ -5,15 +5,17 @@ remains stands at the edges of the graph and around operators that need rows.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Chain, Linear
+from sparsec.ops.attention import Attention, Heads, PlacedAttention
 from sparsec.ops.panels import FromPanels, InPanels, ToPanels
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.shapes import float_tensor, only_regroups_tokens, tokens_of, ungrouped
+from sparsec.passes.shapes import float_tensor, readers, tokens_of, ungrouped
 from sparsec.passes.slices import sliced_axis
 from sparsec.schedules.cpu.panels import PANEL
 
@@ -33,6 +35,8 @@ class _Assignment:
             if self._layout(var) == "panels" or (graph.spec(var, Chain) and not self._is_among_rows(var)):
                 panels = [self._whole_panels(argument, var) for argument in graph.arguments(var)]
                 self._compute(var, InPanels(graph.spec(var, object)), [_tokens(var), *panels])
+            elif attention := graph.spec(var, Attention):
+                self._place_attention(var, attention)
             elif (part := sliced_axis(graph, var)) and part.axis == var.ty.ndim - 1:
                 if found := self._panels_behind(part.source):
                     self._read(var, found[0], found[1] + part.start)
@@ -44,11 +48,29 @@ class _Assignment:
     def _is_among_rows(self, chain: Var) -> bool:
         """Whether converting would serve no neighbour."""
         graph = self._graph
-        readers = graph.users(chain)
-        for reader in readers:
-            readers += graph.users(reader) if only_regroups_tokens(graph, reader) else []
         reads_panels = any(self._panels_behind(argument) for argument in graph.arguments(chain))
-        return not reads_panels and all(self._layout(reader) != "panels" for reader in readers)
+        return not reads_panels and not self._feeds_panels(chain)
+
+    def _feeds_panels(self, var: Var) -> bool:
+        return any(self._layout(reader) == "panels" for reader in readers(self._graph, var))
+
+    def _place_attention(self, var: Var, attention: Attention) -> None:
+        """It reads and writes any layout, so it takes those of its neighbours."""
+        arguments = self._graph.arguments(var)
+        batch, queries, features = ir.shape_of(var)
+        sizes = map(relax.prim_value, (batch, queries, ir.shape_of(arguments[1])[-2]))
+        operands = list(attention.operands)
+        for at, heads in enumerate(attention.operands):
+            if heads.layout == "tokens" and (found := self._panels_behind(arguments[at])):
+                arguments[at], stored = found[0], int(ir.shape_of(found[0])[1])
+                operands[at] = replace(heads, layout="panels", features=stored, start=heads.start + found[1])
+        attention = replace(attention, query=operands[0], key=operands[1], value=operands[2])
+        size = attention.value.size
+        result = Heads("tokens", attention.query.count, size, int(features), 0, size)
+        if self._feeds_panels(var):
+            self._compute(var, PlacedAttention(attention, replace(result, layout="panels")), [*sizes, *arguments])
+        else:
+            self._graph.replace(var, ir.call(PlacedAttention(attention, result), [*sizes, *arguments], var.ty))
 
     def _compute(self, var: Var, spec: object, arguments: Sequence[relax.Expr]) -> None:
         self._read(var, self._graph.emit(ir.call(spec, arguments, _panel_type(var)), var), 0)

@@ -11,7 +11,7 @@ from sparsec.epilogues.merge import merged
 from sparsec.ops import Chain, Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.shapes import features_of, is_float_tensor, only_regroups_tokens, reshaped, ungrouped
+from sparsec.passes.shapes import features_of, is_float_tensor, only_regroups_tokens, readers, reshaped, ungrouped
 from sparsec.passes.steps import StepMatcher
 from sparsec.passes.steps.match import Match
 
@@ -98,7 +98,7 @@ def _make_chains(graph: Graph, join: bool) -> None:
         return bool(graph.spec(tensor, Linear) or graph.spec(tensor, Chain))
 
     def feeds_layer(tensor: relax.Expr) -> bool:
-        return any(is_layer(u) or (only_regroups_tokens(graph, u) and feeds_layer(u)) for u in graph.users(tensor))
+        return any(map(is_layer, readers(graph, tensor)))
 
     def start_chain(source: relax.Expr) -> bool:
         follows_layer = is_layer(ungrouped(graph, source))

@@ -8,13 +8,16 @@ from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.assign_layouts import assign_layouts
+from sparsec.passes.attention import fuse_attention
 from sparsec.passes.check_formats import check_formats
 from sparsec.passes.detect_sparsity import detect_sparsity
 from sparsec.passes.fuse_epilogues import fuse_epilogues
 from sparsec.passes.graph import values_of
+from sparsec.passes.lower_attention import lower_attention
 from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
 from sparsec.passes.lower_rows import lower_rows
+from sparsec.passes.merge_siblings import merge_siblings
 from sparsec.passes.report_balance import report_balance
 from sparsec.passes.select_formats import select_formats
 from sparsec.plan import LayerPlan
@@ -26,6 +29,8 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
     return [
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
+        *([fuse_attention(), relax.transform.EliminateCommonSubexpr()] if options.fuse else []),
+        relax.transform.CanonicalizeBindings(),
         fuse_epilogues(options),
         detect_sparsity(),
         select_formats(options, device),
@@ -38,7 +43,9 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
     """After these, `main` only calls kernels."""
     assert isinstance(device, Cpu)
     return [
+        *([merge_siblings()] if options.fuse else []),
         assign_layouts(),
+        lower_attention(device),
         lower_panels(options, device),
         lower_rows(device),
         *remainder_passes(device),

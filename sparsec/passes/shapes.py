@@ -64,6 +64,12 @@ def ungrouped(graph: Graph, tensor: relax.Expr) -> relax.Expr:
     return tensor
 
 
+def readers(graph: Graph, tensor: relax.Expr) -> list[Var]:
+    """Its users, looking through such views."""
+    users = graph.users(tensor)
+    return [reader for u in users for reader in (readers(graph, u) if only_regroups_tokens(graph, u) else [u])]
+
+
 def reshaped(graph: Graph, tensor: relax.Expr, shape: Sequence[Size], before: Var) -> relax.Expr:
     if same_shape(shape_of(tensor), shape):
         return tensor

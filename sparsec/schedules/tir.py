@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
@@ -38,7 +39,11 @@ def splat(value: Expr | float, lanes: int) -> Expr:
 
 def let(value: Any) -> Any:
     """Compute once, here."""
-    return value if isinstance(value, int | tirx.IntImm) else T.Bind(value)
+    if isinstance(value, int | tirx.IntImm):
+        return value
+    inner: list[tirx.Let] = []
+    tvm_ffi.structural_walk(value, (tirx.Let, inner.append))
+    return Register(value).get() if inner else T.Bind(value)  # TVM simplifies a bound value twice, and a Let objects
 
 
 def ceil_div(value: Any, divisor: Index) -> Any:

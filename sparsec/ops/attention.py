@@ -1,0 +1,55 @@
+"""Attention as one operator."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Where a query, key or value lies in its argument.
+
+    By layout, the argument is "heads": [batch, count, tokens, size]; "tokens": [batch, tokens, features]; or
+    "panels", the same in token panels. In the last two, head h starts at feature `start + h * step`.
+    """
+
+    layout: Literal["heads", "tokens", "panels"]
+    count: int
+    size: int
+    features: int = 0
+    start: int = 0
+    step: int = 0
+    rotated: bool = False  # read as x * cos + concat(-second half, first half) * sin
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(scale * query keyᵀ + mask) value, as [batch, queries, heads * value size].
+
+    The arguments are the query, key and value; then cos and sin, as [batch, tokens, size], for each that is
+    rotated; then the mask, [batch or 1, heads or 1, queries or 1, keys]. With fewer key or value heads, neighbouring
+    query heads share one.
+    """
+
+    query: Heads
+    key: Heads
+    value: Heads
+    scale: float
+    masked: bool
+    zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
+
+    @property
+    def operands(self) -> tuple[Heads, Heads, Heads]:
+        return self.query, self.key, self.value
+
+
+@dataclass(frozen=True)
+class PlacedAttention:
+    """With its layouts decided. The batch, queries and keys come before the arguments, and the mask is tiled."""
+
+    attention: Attention
+    result: Heads
+
+
+@dataclass(frozen=True)
+class TileMask:
+    """An attention mask, in the order in which the kernel reads it. All layers share the result."""

@@ -1,0 +1,96 @@
+"""Attention as one kernel. A task is one head of one sequence, whose queries it takes a chunk at a time.
+
+Vector lanes are queries, so the softmax needs no shuffle, and keys and values are read as scalars wherever they lie.
+"""
+
+from functools import cache
+
+from tvm import tirx
+
+from sparsec.hardware import Cpu
+from sparsec.ops.attention import Heads, PlacedAttention
+from sparsec.schedules.cpu.attention.chunk import attend_chunk, chunk_width
+from sparsec.schedules.cpu.attention.few import MOST_QUERIES, attend_few, takes_few
+from sparsec.schedules.cpu.attention.mask import TiledMask
+from sparsec.schedules.cpu.attention.operands import Head, Rotary
+from sparsec.schedules.cpu.panels import PANEL, width_of
+from sparsec.schedules.tir import (
+    Expr,
+    Function,
+    Pointer,
+    ceil_div,
+    divide,
+    either,
+    function,
+    index,
+    let,
+    loop,
+    parallel,
+    remainder,
+    scratch,
+    smaller,
+    splat,
+    thread_count,
+    when,
+)
+
+_TASKS_PER_THREAD = 3
+
+
+@cache
+def attention_kernel(placed: PlacedAttention, cpu: Cpu) -> tirx.PrimFunc:
+    """(batch, queries, keys, query, key, value, *cos and sin, *mask, result). See `TiledMask` for the mask."""
+    spec, width = placed.attention, chunk_width(cpu)
+    heads = spec.query.count
+    with function("attention", (placed, cpu)) as f:
+        batch, queries, keys = f.integer("batch"), f.integer("queries"), f.integer("keys")
+        tensors = [f.pointer(name) for name in ("query", "key", "value")]
+        rotaries = [_rotary(f, name, getattr(spec, name), cpu) for name in ("query", "key", "value")]
+        mask = TiledMask(f, keys, width) if spec.masked else None
+        result = f.pointer("result")
+
+        chunks, threads = let(ceil_div(queries, width)), thread_count()
+        wanted = ceil_div(threads * _TASKS_PER_THREAD, batch * heads)
+        parts = let(tirx.Select(threads == 1, index(1), smaller(wanted, chunks)))
+        if placed.result.layout == "panels":
+            _clear_padding(result, batch * queries, placed.result.features, cpu)
+        with parallel(batch * heads * parts) as task:
+            part, pair = let(remainder(task, parts)), let(divide(task, parts))
+            sequence, head = let(divide(pair, heads)), let(remainder(pair, heads))
+
+            def locate(where: Heads, tensor: Pointer, tokens: Expr, rotary: Rotary | None = None) -> Head:
+                return Head(where, tensor, sequence, let(divide(head, heads // where.count)), tokens, rotary)
+
+            query, key, value = map(locate, spec.operands, tensors, (queries, keys, keys), rotaries)
+            output = locate(placed.result, result, queries)
+            key_view, value_view = key.readable(), value.readable()
+            q, out = scratch(spec.query.size * width), scratch(spec.value.size * width)
+            scores = scratch((keys + 1) * width)
+            # Parts take turns, since a causal mask makes the later chunks longer.
+            with loop(ceil_div(chunks - part, parts)) as turn:
+                chunk = let(turn * parts + part)
+                first = let(chunk * width)
+                count = let(smaller(queries - first, width))
+                with when(count < width), loop(spec.query.size) as feature:
+                    q[feature * width] = splat(0.0, width)
+                query.gather(first, count, q, width)
+                tile, live = mask.tile(sequence, head, chunk) if mask else (None, keys)
+                arguments = (spec, cpu, q, key_view, value_view, tile, live, count, scores, out)
+                if takes_few(spec, cpu):
+                    either(count <= MOST_QUERIES, lambda: attend_few(*arguments), lambda: attend_chunk(*arguments))
+                else:
+                    attend_chunk(*arguments)
+                output.scatter(first, count, out, width)
+    return f.built
+
+
+def _rotary(f: Function, name: str, heads: Heads, cpu: Cpu) -> Rotary | None:
+    return Rotary(f.pointer(f"{name}_cos"), f.pointer(f"{name}_sin"), cpu) if heads.rotated else None
+
+
+def _clear_padding(panels: Pointer, tokens: Expr, features: int, cpu: Cpu) -> None:
+    """Later kernels compute on the lanes between the last token and the width, where a subnormal would be slow."""
+    last = let(divide(tokens - 1, PANEL))
+    held, width = let(tokens - last * PANEL), width_of(last, tokens, cpu)
+    with loop(held - remainder(held, 8), width, 8) as token, loop(features) as feature:
+        panels[(last * features + feature) * PANEL + token] = splat(0.0, 8)

@@ -1,0 +1,151 @@
+"""Move one head between its tensor, in any layout, and scratch memory of [feature][token]."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+from tvm import tirx
+
+from sparsec.hardware import Cpu
+from sparsec.ops.attention import Heads
+from sparsec.schedules.cpu.panel_edges import transpose_routine
+from sparsec.schedules.cpu.panels import LINE, PANEL
+from sparsec.schedules.tir import (
+    Expr,
+    Index,
+    Pointer,
+    ceil_div,
+    divide,
+    either,
+    function,
+    index,
+    invoke,
+    let,
+    loop,
+    remainder,
+    scratch,
+    smaller,
+)
+
+_COPY_LANES = 8
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A head's [token][feature], to be read as scalars."""
+
+    data: Pointer
+    token_stride: Index
+    feature_stride: Index
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos: Pointer
+    sin: Pointer
+    cpu: Cpu
+
+
+@dataclass(frozen=True)
+class Head:
+    where: Heads
+    tensor: Pointer
+    sequence: Expr
+    number: Expr
+    tokens: Expr  # in a sequence
+    rotary: Rotary | None = None
+
+    def readable(self) -> Strided:
+        """In place where it can be."""
+        if is_read_in_place(self.where):
+            return Strided(*self._row(0), 1)
+        stride = let((ceil_div(self.tokens, LINE) | index(1)) * LINE)  # an odd number of lines spreads over the cache
+        staged = scratch(self.where.size * stride)
+        self.gather(0, self.tokens, staged, stride)
+        return Strided(staged, 1, stride)
+
+    def gather(self, first: Index, count: Expr, block: Pointer, stride: Index) -> None:
+        size = self.where.size
+        if self.where.layout == "panels":
+            with self._runs(first, count) as (place, done, length):
+                invoke(_copy_routine(), place, PANEL, block + done, stride, size, length)
+        else:
+            invoke(transpose_routine(), *self._row(first), block, stride, count, size)
+        if self.rotary:
+            row = (self.sequence * self.tokens + first) * size
+            tables = (self.rotary.cos + row, self.rotary.sin + row)
+            invoke(_rotate_routine(size, self.rotary.cpu), block, stride, count, *tables)
+
+    def scatter(self, first: Expr, count: Expr, block: Pointer, stride: Index) -> None:
+        if self.where.layout == "panels":
+            with self._runs(first, count) as (place, done, length):
+                invoke(_copy_routine(), block + done, stride, place, PANEL, self.where.size, length)
+        else:
+            invoke(transpose_routine(), block, stride, *self._row(first), self.where.size, count)
+
+    def _row(self, token: Index) -> tuple[Pointer, int]:
+        """Its place, and the distance to the next token's."""
+        where = self.where
+        if where.layout == "heads":
+            row = (self.sequence * where.count + self.number) * self.tokens + token
+            return self.tensor + row * where.size, where.size
+        row = self.sequence * self.tokens + token
+        return self.tensor + row * where.features + where.start + self.number * where.step, where.features
+
+    @contextmanager
+    def _runs(self, first: Index, count: Expr) -> Iterator[tuple[Pointer, Expr, Expr]]:
+        """For each panel that holds some of these tokens: where they start, how many came before, and their number."""
+        begin = let(self.sequence * self.tokens + first)
+        feature = self.where.start + self.number * self.where.step
+        with loop(divide(begin, PANEL), ceil_div(begin + count, PANEL)) as panel:
+            start = let(tirx.max(begin, panel * PANEL))
+            place = self.tensor + (panel * self.where.features + feature) * PANEL + remainder(start, PANEL)
+            yield place, let(start - begin), let(smaller(begin + count, (panel + 1) * PANEL) - start)
+
+
+def is_read_in_place(heads: Heads) -> bool:
+    return heads.layout != "panels" and not heads.rotated
+
+
+@cache
+def _copy_routine() -> tirx.PrimFunc:
+    """It writes nothing past a row's end, since another thread may own the tokens there."""
+    with function("copy_block", ()) as f:
+        source, source_stride = f.pointer("source"), f.integer("source_stride")
+        result, result_stride = f.pointer("result"), f.integer("result_stride")
+        rows, columns = f.integer("rows"), f.integer("columns")
+
+        def copy(lanes: int) -> None:
+            with loop(0, columns, lanes) as start:
+                column = let(smaller(start, columns - lanes))
+                with loop(rows) as row:
+                    result[row * result_stride + column] = source.load(row * source_stride + column, lanes)
+
+        either(
+            columns >= LINE,
+            lambda: copy(LINE),
+            lambda: either(columns >= _COPY_LANES, lambda: copy(_COPY_LANES), lambda: copy(1)),
+        )
+    return f.built
+
+
+@cache
+def _rotate_routine(size: int, cpu: Cpu) -> tirx.PrimFunc:
+    """In place, on whole cache lines of tokens. The tables are [token][size]."""
+    with function("rotate_heads", (size, cpu)) as f:
+        block, stride, tokens = f.pointer("block"), f.integer("stride"), f.integer("tokens")
+        tables = [f.pointer("cos"), f.pointer("sin")]
+        cos, sin = scratch(size * LINE), scratch(size * LINE)
+        half, lanes = size // 2, cpu.lanes
+        with loop(0, tokens, LINE) as first:
+            count = let(smaller(tokens - first, LINE))
+            for table, turned in zip(tables, (cos, sin), strict=True):
+                invoke(transpose_routine(), table + first * size, size, turned, LINE, count, size)
+            with loop(0, count, lanes) as token, loop(half) as low:
+                rows = (low, low + half)
+                x, y = (let(block.load(row * stride + first + token, lanes)) for row in rows)
+                c, s = ([table.load(row * LINE + token, lanes) for row in rows] for table in (cos, sin))
+                block[rows[0] * stride + first + token] = x * c[0] - y * s[0]
+                block[rows[1] * stride + first + token] = y * c[1] + x * s[1]
+    return f.built
