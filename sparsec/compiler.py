@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,12 @@ class Plan:
     device: Cpu | Gpu
     ir_module: tvm.IRModule
     layers: tuple[LayerPlan, ...]
+    imported: tvm.IRModule  # before any pass
 
 
 @dataclass(frozen=True)
 class Compiled:
     module: Module
-    layers: tuple[LayerPlan, ...]  # of the variant that `module.layers` describes
     report: Report | None  # None when verification is off
 
 
@@ -83,14 +83,20 @@ def compile(
     return compile_model(model, Options(**arguments), inputs).module
 
 
-def compile_model(model: Model | Source, options: Options, inputs: Mapping[str, Any] | None = None) -> Compiled:
+def compile_model(
+    model: Model | Source,
+    options: Options,
+    inputs: Mapping[str, Any] | None = None,
+    inspect: Callable[[Plan], object] = lambda plan: None,
+) -> Compiled:
+    """`inspect` is shown the plan that `module.layers` describes."""
     source = _read(model)
     plans = [plan(source, options, device) for device in options.devices()]
     module = build(*plans)
-    layers = next(planned.layers for planned in plans if planned.device.arch == module.arch)
+    inspect(next(planned for planned in plans if planned.device.arch == module.arch))
     del plans  # onnxruntime needs the room
     source.release()
-    return Compiled(module, layers, _verify(source, module, options, inputs) if options.verify else None)
+    return Compiled(module, _verify(source, module, options, inputs) if options.verify else None)
 
 
 def plan(model: Model | Source, options: Options, device: Cpu | Gpu | None = None) -> Plan:
@@ -102,7 +108,7 @@ def plan(model: Model | Source, options: Options, device: Cpu | Gpu | None = Non
     write_ir(imported, options.dump_ir, "0-imported")
     passes = pipeline.planning_passes(options, device)
     planned = run_passes(imported, passes, "planning", _dump(options, device, "1-planning"))
-    return Plan(source, options, device, planned, tuple(pipeline.layer_plans(planned)))
+    return Plan(source, options, device, planned, tuple(pipeline.layer_plans(planned)), imported)
 
 
 def build(*plans: Plan) -> Module:
