@@ -35,6 +35,15 @@ class Cpu:
 class Gpu:
     arch: str  # "sm_90", or several: "sm_80,sm_90"
 
+    @property
+    def architectures(self) -> list[str]:
+        """The oldest first."""
+        return sorted(self.arch.split(","), key=_generation)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
+
 
 _X86 = "x86_64-linux-gnu"
 _ARM = "aarch64-linux-gnu"
@@ -90,7 +99,13 @@ def find_gpu(arch: str | None) -> Gpu:
     for name in names:
         if not re.fullmatch(r"sm_\d{2,3}a?", name):
             raise OptionError(f"unknown GPU architecture {name!r}; name one such as sm_80 or sm_90")
+        if _generation(name) < _generation(DEFAULT_GPU):
+            raise OptionError(f"the GPU architecture {name} is too old; sparsec needs {DEFAULT_GPU} (Ampere) or later")
     return Gpu(",".join(dict.fromkeys(names)))
+
+
+def _generation(architecture: str) -> int:
+    return int(architecture.strip("sm_a"))
 
 
 def find_cpu(arch: str | None) -> Cpu:

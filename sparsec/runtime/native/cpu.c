@@ -46,4 +46,4 @@ void device_copy(Frame* frame, void* to, const void* from, size_t bytes) { memcp
 
 void device_read(Frame* frame, void* host, const void* from, size_t bytes) { memcpy(host, from, bytes); }
 
-void device_wait(Frame* frame) {}
+double device_clock(Frame* frame) { return seconds_now(); }

@@ -72,17 +72,14 @@ int64_t sparsec_read(const void* from, int64_t bytes) {
 int64_t sparsec_begin(int64_t kernel, int64_t result_bytes) {
   Frame* frame = current.frame;
   if (frame->status != OK || result_bytes == 0) return 0;
-  if (frame->marks) frame->marks[2 * kernel] = seconds_now();
+  if (frame->marks) frame->marks[2 * kernel] = device_clock(frame);
   return 1;
 }
 
 int64_t sparsec_end(int64_t kernel, int result) {
   Frame* frame = current.frame;
   if (result != 0) fail(frame, DEVICE_FAULT, "kernel %" PRId64 " failed", kernel);
-  if (frame->marks) {
-    device_wait(frame);
-    frame->marks[2 * kernel + 1] = seconds_now();
-  }
+  if (frame->marks) frame->marks[2 * kernel + 1] = device_clock(frame);
   return 0;
 }
 

@@ -102,6 +102,6 @@ void* device_deliver(Frame* frame, int64_t output, const void* data, size_t byte
 void device_discard(Frame* frame, void* output); /* of a call that failed */
 void device_copy(Frame* frame, void* to, const void* from, size_t bytes);
 void device_read(Frame* frame, void* host, const void* from, size_t bytes);
-void device_wait(Frame* frame);
+double device_clock(Frame* frame); /* in seconds, once the kernels so far have ended */
 
 #endif
