@@ -12,7 +12,18 @@ from tvm import relax, te, tirx
 from sparsec import ir
 from sparsec.errors import ModelError, UnsupportedError
 from sparsec.frontend import folding
-from sparsec.frontend.sizes import Facts, any_of, choose, equal, expression, product, same, spell, spell_shape
+from sparsec.frontend.sizes import (
+    Condition,
+    Facts,
+    any_of,
+    choose,
+    equal,
+    expression,
+    product,
+    same,
+    spell,
+    spell_shape,
+)
 from sparsec.frontend.values import (
     DTYPES,
     Deferred,
@@ -33,6 +44,15 @@ from sparsec.sparsity.matrix import Matrix
 _LARGEST_READ = 2**40  # leaves room for arithmetic on a size such as Slice's "to the end"
 
 
+class Branch:
+    block: relax.BindingBlock
+    result: relax.Expr
+
+    @property
+    def expression(self) -> relax.SeqExpr:
+        return relax.SeqExpr([self.block], self.result)
+
+
 class Graph:
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
@@ -46,8 +66,7 @@ class Graph:
         """The variable has the node's own name, which the errors of `run` quote."""
         if isinstance(expr := self.builder.normalize(expr), relax.Var):
             return expr
-        kind = relax.DataflowVar if self.builder.current_block_is_dataflow() else relax.Var
-        variable = kind(self.node_name, expr.ty)
+        variable = relax.Var(self.node_name, expr.ty)
         self.builder.emit_normalized(relax.VarBinding(variable, expr))
         return variable
 
@@ -237,12 +256,19 @@ class Graph:
         return [self._name(size) for size in map(self.facts.simplify, shape)]
 
     @contextmanager
-    def branch(self, skipped: tirx.Expr) -> Iterator[None]:
-        outer = self._emitted
+    def branch(self, skipped: Condition) -> Iterator[Branch]:
+        """Collect what is emitted apart from the rest. The caller sets the branch's result."""
+        outer, branch = self._emitted, Branch()
         self._emitted = dict(outer)
-        with self.facts.unless(skipped):
-            yield
-        self._emitted = outer
+        self.builder.begin_scope([])
+        self.builder._begin_binding_block()
+        try:
+            with self.facts.unless(skipped):
+                yield branch
+        finally:
+            branch.block = self.builder._end_block()
+            self.builder.end_scope()
+            self._emitted = outer
 
     def _name(self, size: Size) -> Size:
         if isinstance(size, int | tirx.Var) or not self.facts.is_measured(size):

@@ -7,7 +7,6 @@ from sparsec import ir
 from sparsec.errors import ModelError, UnsupportedError
 from sparsec.frontend import functions, signature
 from sparsec.frontend.graph import Graph
-from sparsec.frontend.reading.order import subgraphs
 from sparsec.frontend.scope import Scope, live_nodes
 from sparsec.frontend.source import Port, Source
 from sparsec.frontend.values import HALVES, TensorList, Value, dtype_of, held
@@ -27,17 +26,15 @@ def import_model(source: Source, options: Options) -> tvm.IRModule:
     for port in source.outputs:
         signature.check_dtype(port, "Output")
 
-    # A dataflow block cannot hold an If, so such a function is cut into blocks once it is complete.
-    branches = any(any(subgraphs(node)) for node in source.nodes)
     builder = graph.builder
     builder.begin_scope(parameters)
-    builder._begin_binding_block() if branches else builder._begin_dataflow_block()
+    builder._begin_binding_block()  # a dataflow block cannot hold an If, so the function is cut into those afterwards
     try:
         values = dict(source.constants) | {parameter.name: _widen(graph, parameter) for parameter in parameters}
         results = Scope(graph, source.opsets, values).run(source.nodes, names)
         graph.node_name = "output"
         outputs = relax.Tuple([_output(graph, *pair) for pair in zip(source.outputs, results, strict=True)])
-        result = builder.emit(outputs) if branches else builder.emit_output(outputs)
+        result = builder.emit(outputs)
     finally:
         block = builder._end_block()
     body = builder.normalize(relax.SeqExpr([block], result))
@@ -45,8 +42,7 @@ def import_model(source: Source, options: Options) -> tvm.IRModule:
 
     function = relax.Function(parameters, body).with_attr("global_symbol", "main")
     builder.add_func(ir.with_requirements(function, graph.facts.requirements), "main")
-    module = builder.get()
-    return relax.transform.ConvertToDataflow(min_size=1)(module) if branches else module
+    return relax.transform.ConvertToDataflow(min_size=1)(builder.get())
 
 
 def _widen(graph: Graph, parameter: relax.Var) -> relax.Expr:

@@ -112,6 +112,13 @@ class Node:
         proto = onnx.helper.make_node(op_type, names, [self.name], self.proto.name, **attributes)
         return self.scope.convert(replace(self, proto=proto, opset=NEWEST_OPSET, inputs=inputs))[0]
 
+    def renamed(self, suffix: str) -> "Node":
+        """For one of several layers that the node holds."""
+        proto = onnx.NodeProto()
+        proto.CopyFrom(self.proto)
+        proto.name = f"{self.name}/{suffix}"
+        return replace(self, proto=proto)
+
     @cached_property
     def _attributes(self) -> dict[str, onnx.AttributeProto]:
         return {attribute.name: attribute for attribute in self.proto.attribute}

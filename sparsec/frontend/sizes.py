@@ -135,6 +135,10 @@ class Facts:
         bound = self._analyzer.const_int_bound(size)
         return bound.min_value, bound.max_value
 
+    def for_large_sizes(self, size: tirx.Expr) -> Size:
+        """Its value when no variable is at an edge such as 0 or 1."""
+        return self.simplify(tvm_ffi.structural_map(size, (tirx.Var, lambda _: expression(1 << 10)), order="post"))
+
     def decide(self, condition: Condition) -> Condition:
         """True or False if that is certain, and otherwise the simplified condition."""
         simple = self.simplify(condition)
@@ -142,10 +146,9 @@ class Facts:
 
     def require(self, condition: Condition, need: str) -> None:
         """`need` completes the sentence "The node needs"."""
-        condition = self.decide(condition)
-        if condition is False and not self._excuses:
+        condition = any_of([*self._excuses, self.decide(condition)])
+        if condition is False:
             raise ModelError(f"needs {need}")
-        condition = any_of([*self._excuses, condition])
         if not isinstance(condition, bool) and (key := self.key(condition)) not in self._checked:
             self._checked.add(key)
             self.requirements.append((condition, f"{self.subject} needs {need}"))
@@ -179,6 +182,18 @@ class Facts:
         finally:
             self._excuses.pop()
             self._analyzer, self._replaced = analyzer, replaced
+
+    def mark(self) -> tuple[int, int]:
+        """How many variables and requirements there are so far."""
+        return len(self._age), len(self.requirements)
+
+    def is_newer(self, size: Size, mark: tuple[int, int]) -> bool:
+        return any(self._age[variable] >= mark[0] for variable in variables(size))
+
+    def forget_since(self, mark: tuple[int, int]) -> None:
+        """For code that was imported and then dropped."""
+        self._checked -= {self.key(condition) for condition, _ in self.requirements[mark[1] :]}
+        del self.requirements[mark[1] :]
 
     def _unify_clamped(self, plain: Size, clamped: Size) -> bool:
         """A slice of a table is min(length, limit) long. It equals the length only while that fits the table."""

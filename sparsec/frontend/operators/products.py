@@ -82,7 +82,11 @@ def plain_product(graph: Graph, left: Value, right: Value) -> Value:
 def gemm(node: Node) -> Value:
     graph = node.graph
     if (node.rank(0), node.rank(1)) != (2, 2):
-        return NotImplemented if node.opset >= 29 else _refuse_ranks(node)
+        if node.opset >= 29:
+            return NotImplemented
+        raise ModelError(
+            f"needs two matrices, but is given {spell_shape(node.shape(0))} and {spell_shape(node.shape(1))}"
+        )
     left, right = (
         swap_last(graph, node.value(index)) if node.attribute(flag, 0) else node.value(index)
         for index, flag in enumerate(("transA", "transB"))
@@ -95,10 +99,6 @@ def gemm(node: Node) -> Value:
     if is_constant(bias) and isinstance(columns, int) and bias.shape in ((), (1,), (1, 1), (1, columns)):
         bias = np.broadcast_to(dense(bias).reshape(-1), columns)
     return graph.apply("add", result, bias)
-
-
-def _refuse_ranks(node: Node) -> None:
-    raise ModelError(f"needs two matrices, but is given {spell_shape(node.shape(0))} and {spell_shape(node.shape(1))}")
 
 
 @operator("Einsum")

@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 from sparsec.frontend.axes import flags_of, normalised, without_flagged
 from sparsec.frontend.graph import Graph, select_entry
 from sparsec.frontend.node import Node
-from sparsec.frontend.operators.slicing import cut, padded, part
+from sparsec.frontend.operators.slicing import flip, padded, part
 from sparsec.frontend.registry import operator
 from sparsec.frontend.sizes import all_of, any_of, choose, equal, product, same, spell
 from sparsec.frontend.values import Symbolic, Value, dense, dtype_of, is_constant, is_float, symbolic
@@ -105,7 +105,7 @@ def running_total(node: Node) -> Value:
         inner = product(choose(axis < position, size, 1) for position, size in enumerate(shape))
         value, axis = graph.reshape(value, [outer, select_entry(shape, axis), inner]), 1
     if node.attribute("reverse", 0):
-        value = _flip(graph, value, axis)
+        value = flip(graph, value, axis)
     if node.attribute("exclusive", 0):
         sizes = graph.shape(value)
         before = [int(position == axis) for position in range(len(sizes))]
@@ -115,13 +115,7 @@ def running_total(node: Node) -> Value:
         value = getattr(np, node.type.lower())(dense(value), axis, node.dtype(0))
     else:
         value = graph.emit(getattr(relax.op, node.type.lower())(graph.tensor(value), axis, node.dtype(0)))
-    return graph.reshape(_flip(graph, value, axis) if node.attribute("reverse", 0) else value, shape)
-
-
-def _flip(graph: Graph, value: Value, axis: int) -> Value:
-    shape = graph.shape(value)
-    starts = [size - 1 if position == axis else 0 for position, size in enumerate(shape)]
-    return cut(graph, value, starts, shape, [-1 if position == axis else 1 for position in range(len(shape))])
+    return graph.reshape(flip(graph, value, axis) if node.attribute("reverse", 0) else value, shape)
 
 
 @operator("TopK")

@@ -65,6 +65,17 @@ def part(graph: Graph, value: Value, axis: int, start: Size, length: Size) -> Va
     return cut(graph, value, starts, lengths, [1] * len(lengths))
 
 
+def row_of(graph: Graph, value: Value, axis: int, place: Size) -> Value:
+    shape = graph.shape(value)
+    return graph.reshape(part(graph, value, axis, place, 1), shape[:axis] + shape[axis + 1 :])
+
+
+def flip(graph: Graph, value: Value, axis: int) -> Value:
+    shape = graph.shape(value)
+    starts = [size - 1 if position == axis else 0 for position, size in enumerate(shape)]
+    return cut(graph, value, starts, shape, [-1 if position == axis else 1 for position in range(len(shape))])
+
+
 @operator("Slice")
 def slice_(node: Node) -> Value:
     graph, shape = node.graph, node.shape(0)
