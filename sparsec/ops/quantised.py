@@ -1,6 +1,6 @@
 """Quantisation in the graph. Tensors stay fp32, and are rounded where the file quantises and dequantises them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sparsec.ops import Convolution, Layer, Linear
 
@@ -21,11 +21,12 @@ class Rounding:
     """fp32 to the nearest value of a grid. Without one, to the grid that DynamicQuantizeLinear fits to the tensor."""
 
     grid: Grid | None
+    known: bool = field(default=False, compare=False)  # the values are on the grid already, so it only says so
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IntegerLayer(Layer):
-    """A layer that first rounds its input, and whose weight is a `QuantisedMatrix`: it can multiply integers."""
+    """A layer that first rounds its input, and whose weight is whole numbers: it can multiply integers."""
 
     rounding: Rounding
 

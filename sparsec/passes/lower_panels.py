@@ -77,7 +77,7 @@ def _lower_layer(graph: Graph, var: Var, layer: Linear, options: Options, cpu: C
     stages, arguments = [], [tokens, _features(x), _features(var), len(edges) - 1, x]
     for part, own_operands in parts:
         assert part.format
-        bands, steps = pack_bands(part.format, part.weight, edges), Steps.of(part.epilogue)
+        bands, steps = pack_bands(part.format, part.weight, edges, part.stored), Steps.of(part.epilogue)
         stages.append(Stage(part.format, bands.dtypes, steps))
         arguments += [*map(ir.constant, (bands.table, bands.data, steps.constants())), *own_operands]
     widths = panel_widths(simplified(tokens), cpu)

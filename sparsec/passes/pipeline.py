@@ -11,6 +11,8 @@ from sparsec.passes.assign_layouts import assign_layouts
 from sparsec.passes.attention import fuse_attention
 from sparsec.passes.check_formats import check_formats
 from sparsec.passes.detect_sparsity import detect_sparsity
+from sparsec.passes.expand_roundings import expand_roundings
+from sparsec.passes.find_integer_layers import find_integer_layers
 from sparsec.passes.fuse_epilogues import fuse_epilogues
 from sparsec.passes.graph import values_of
 from sparsec.passes.lower_attention import lower_attention
@@ -18,6 +20,8 @@ from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
 from sparsec.passes.lower_rows import lower_rows
 from sparsec.passes.merge_siblings import merge_siblings
+from sparsec.passes.narrow_weights import narrow_weights
+from sparsec.passes.quantise_panels import quantise_panels
 from sparsec.passes.report_balance import report_balance
 from sparsec.passes.select_formats import select_formats
 from sparsec.plan import LayerPlan
@@ -29,9 +33,11 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
     return [
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
+        find_integer_layers(),
         *([fuse_attention(), relax.transform.EliminateCommonSubexpr()] if options.fuse else []),
         relax.transform.CanonicalizeBindings(),
         fuse_epilogues(options),
+        narrow_weights(options),
         detect_sparsity(),
         select_formats(options, device),
         check_formats(options),
@@ -44,7 +50,9 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
     assert isinstance(device, Cpu)
     return [
         *([merge_siblings()] if options.fuse else []),
+        expand_roundings(),
         assign_layouts(),
+        quantise_panels(device),
         lower_attention(device),
         lower_panels(options, device),
         lower_rows(device),

@@ -11,10 +11,12 @@ from sparsec.epilogues import Activation
 from sparsec.hardware import Cpu
 from sparsec.offers import Offer
 from sparsec.ops import Chain, Layer, Linear
+from sparsec.ops.quantised import IntegerLinear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, same_size, tokens_of, ungrouped
 from sparsec.tuning.choice import AnyLayer, choose
+from sparsec.tuning.integer import integer_offers
 from sparsec.tuning.linear import USUAL_TOKENS, Demand, linear_offers
 
 Bids = tuple[Iterable[Offer], int]  # and the number of tokens or pixels that they were made for
@@ -38,7 +40,8 @@ def select_formats(options: Options, cpu: Cpu) -> tvm.transform.Pass:
 
     def bid(graph: Graph, var: Var, layer: Linear) -> Bids:
         demand = _demand(graph, var)
-        return linear_offers(layer, demand, options, cpu), demand.tokens
+        offers = integer_offers if isinstance(layer, IntegerLinear) else linear_offers
+        return offers(layer, demand, options, cpu), demand.tokens
 
     return selection_pass("SelectFormats", Linear, bid, options)
 

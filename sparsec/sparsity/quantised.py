@@ -1,6 +1,5 @@
 """A weight that the file stores as small integers and scales."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,20 +22,6 @@ class QuantisedMatrix(Matrix):
         groups = max(-(-self.shape[1] // self.group), 1)
         scales = np.asarray(scales, np.float32)
         self.scales = np.broadcast_to(scales if scales.ndim == 2 else scales.reshape(-1, 1), (self.shape[0], groups))
-
-    @classmethod
-    def rounded(cls, matrix: Matrix) -> "QuantisedMatrix":
-        """The nearest int8 weights, with a scale for each row. The matrix must be finite."""
-        values = matrix.dense()
-        scales = np.abs(values).max(axis=1, initial=0, keepdims=True) / np.float32(127)
-        scales[scales == 0] = 1
-        return cls(np.clip(np.rint(values / scales), -127, 127).astype(np.int8), scales)
-
-    @classmethod
-    def stacked(cls, parts: Sequence["QuantisedMatrix"]) -> "QuantisedMatrix":
-        """One above the other. Their groups must be equal."""
-        levels, scales = np.vstack([part.levels for part in parts]), np.vstack([part.scales for part in parts])
-        return cls(levels, scales, parts[0].group)
 
     @property
     def per_row(self) -> bool:

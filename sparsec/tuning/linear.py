@@ -18,7 +18,7 @@ from sparsec.tuning.work import stored_bytes
 
 USUAL_TOKENS = 128  # what a token count that varies is planned for
 
-_SINGLE_CALLS = {"fixed": 0, "sequence": 0, "batch": 4, "generation": 64}  # for each call with the usual tokens
+SINGLE_CALLS = {"fixed": 0, "sequence": 0, "batch": 4, "generation": 64}  # for each call with the usual tokens
 _RECTIFIED_DENSITIES = (0.9, 0.5, 0.1)  # what a ReLU lets through is known only at run time
 _FEW_TOKENS = 8
 _MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too
@@ -44,7 +44,7 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
     switches = demand.rectified and demand.tokens == 1
     rows = [offer for offer in rows if switches or not isinstance(offer.format, Switched)]
     on_request = [offer for offer in rows if offer.answers(asked) and not any(o.answers(asked) for o in panels)]
-    if not _SINGLE_CALLS[demand.varies]:
+    if not SINGLE_CALLS[demand.varies]:
         return panels + (rows if demand.tokens < _MANY_TOKENS else on_request)
     fastest = min(offer.seconds for offer in panels)
     versatile = [o for o in rows if o.seconds <= _TOLERATED_LOSS * fastest or _is_dense(o) or o in on_request]
@@ -87,7 +87,7 @@ class _Bidder:
         )
 
     def _single_calls(self, format: Format) -> float:
-        calls = _SINGLE_CALLS[self.demand.varies]
+        calls = SINGLE_CALLS[self.demand.varies]
         return calls and calls * self._seconds(format, 1)
 
     def _seconds(self, format: Format, tokens: int) -> float:

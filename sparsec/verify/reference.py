@@ -14,6 +14,16 @@ from sparsec.frontend.source import Source
 Feeds = Mapping[str, np.ndarray]
 
 _PORTABLE_IR_VERSION = 10
+# Without VNNI, onnxruntime's kernels for these lose the sums that pass 16 bits, unless it is told to take care.
+_SATURATING = (
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "DynamicQuantizeMatMul",
+    "QAttention",
+    "QGemm",
+    "QLinearMatMul",
+    "QLinearConv",
+)
 
 
 class Unavailable(Exception):
@@ -57,7 +67,9 @@ def _session(source: Source, patch: onnx.ModelProto) -> Any:
     options.intra_op_num_threads = len(os.sched_getaffinity(0))  # left to itself it would pin its threads
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.x64quantprecision", "1")  # its AVX2 u8s8 kernels saturate
+    if any(node.op_type in _SATURATING for node in source.nodes):
+        options.add_session_config_entry("session.x64quantprecision", "1")  # an optimiser of this level obeys it
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
 
     original, extra = source.original, patch.SerializeToString()
     model: str | bytes

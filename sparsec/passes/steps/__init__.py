@@ -10,6 +10,7 @@ from sparsec.passes.steps.activations import match_activation
 from sparsec.passes.steps.arithmetic import match_arithmetic
 from sparsec.passes.steps.match import Match, Site
 from sparsec.passes.steps.norms import find_norms
+from sparsec.passes.steps.roundings import match_rounding
 
 
 class StepMatcher:
@@ -24,7 +25,7 @@ class StepMatcher:
         # A norm whose result is now one of our operators has been taken since it was found.
         found = [*(norm for norm in norms if not graph.spec(norm.result, object)), *match_activation(site)]
         for user in graph.users(value):
-            found += match_arithmetic(site, user)
+            found += [*match_arithmetic(site, user), *match_rounding(site, user)]
             chain = graph.spec(user, Chain)
             if chain and graph.arguments(user)[0].same_as(value):
                 if site.is_last_axis or not any(step.constants for step in chain.epilogue):

@@ -9,7 +9,9 @@ from tvm import tirx
 from sparsec.epilogues import Bias, Residual
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.format import Format
+from sparsec.formats.integer import Integer
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.integer.band import compute_integer_band
 from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
 from sparsec.schedules.cpu.panels import PANEL, width_of
 from sparsec.schedules.cpu.products import product
@@ -57,10 +59,13 @@ class _StageCode:
 
     def compute(self, on: PanelSteps, x: Pointer, inputs: Expr, y: Pointer, band: Expr, data: StepData) -> None:
         rows = self.band(band)[1]
+        arrays = [self.packed + self._line(band)[2 + number] for number in range(len(self.stage.dtypes))]
+        if isinstance(self.stage.format, Integer):
+            compute_integer_band(self.stage.format, self.banded, on, x, inputs, y, rows, arrays, data)
+            return
         # Sums may come in any order, so the leading ones are the product's starting value.
         start, rest = self.banded.split(lambda step: not isinstance(step, Bias | Residual))
         on.run(start, None, y, rows, data)
-        arrays = [self.packed + self._line(band)[2 + number] for number in range(len(self.stage.dtypes))]
         invoke(product(self.stage.format, self.stage.dtypes, on.cpu, on.widths), x, y, rows, inputs, on.width, *arrays)
         if rest:
             on.run(rest, y, y, rows, data.after(start))
@@ -76,7 +81,7 @@ def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, .
     A side stage multiplies the same x, has the same bands, and gives the main stage its first operand, as the two
     halves of a gated layer do. Its result never leaves the thread's cache.
     """
-    with function(main.format.name.replace(":", "of") + "_layer", (main, side, cpu, widths)) as f:
+    with function(main.format.name.replace(":", "of").replace("-", "_") + "_layer", (main, side, cpu, widths)) as f:
         tokens, inputs, outputs, bands = (f.integer(name) for name in ("tokens", "inputs", "outputs", "bands"))
         x = f.pointer("x")
         code = _StageCode(f, "main", main, outputs, main.steps.operand_count - bool(side))

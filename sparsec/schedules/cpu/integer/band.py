@@ -15,7 +15,7 @@ from sparsec.schedules.cpu.panels import PANEL, chunks, for_width
 from sparsec.schedules.tir import Expr, Pointer, function, invoke, let, loop, splat
 
 
-def compute_band(
+def compute_integer_band(
     format: Integer,
     steps: Steps,
     on: PanelSteps,

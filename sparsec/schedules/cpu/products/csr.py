@@ -12,7 +12,7 @@ def multiply(format: Csr, on: Operands) -> None:
     with loop(on.rows) as row:
         begin, end = let(index(starts[row])), let(index(starts[row + 1]))
         for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, 1, 1), on.cpu.lanes):
-            tile = Tile([on.y + row * PANEL + token], vectors, on.cpu.lanes)
+            tile = Tile([on.y + row * PANEL + token], vectors, on.cpu)
             with loop(begin, end) as entry:
                 tile.multiply_add(view(on.x + index(columns[entry]) * PANEL + token), [0], values + entry)
             tile.store()

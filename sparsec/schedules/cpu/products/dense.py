@@ -1,6 +1,7 @@
 """The dense product."""
 
 from sparsec.formats.dense import Dense
+from sparsec.schedules.cpu.narrow import widened_run
 from sparsec.schedules.cpu.panels import PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import Tile, most_vectors
@@ -16,9 +17,9 @@ def multiply(format: Dense, on: Operands) -> None:
         x = view(on.x + start * PANEL)
 
         def multiply_rows(row: Expr, height: int) -> None:
-            weights = view(values + start * on.rows + row * depth)
+            weights = widened_run(values + start * on.rows + row * depth, height * depth, height * format.tile, on.cpu)
             for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height, height), lanes):
-                tile = Tile([on.y + (row + r) * PANEL + token for r in range(height)], vectors, lanes)
+                tile = Tile([on.y + (row + r) * PANEL + token for r in range(height)], vectors, on.cpu)
                 with loop(depth) as k:
                     tile.multiply_add(x + k * PANEL + token, range(height), weights + k * height)
                 tile.store()

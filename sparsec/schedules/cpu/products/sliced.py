@@ -32,7 +32,7 @@ def multiply(format: Sliced, on: Operands) -> None:
                     prefetch(ahead + token)
 
             for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height * tall, tall), lanes):
-                tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, lanes)
+                tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, on.cpu)
                 with loop(begin, end) as step:
                     for member in range(height):
                         entry = step * height + member

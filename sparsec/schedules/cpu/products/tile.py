@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.tir import Expr, Index, Pointer, Register, let, splat
 
 
@@ -11,16 +12,17 @@ def most_vectors(cpu: Cpu, rows: int, sharing: int) -> int:
     return max((cpu.registers - 1) // (rows + (sharing > 1)), 1)
 
 
-def weight(values: Pointer, at: Index, lanes: int) -> Expr:
+def weight(values: Pointer, at: Index, cpu: Cpu) -> Expr:
     """One stored weight, in every lane."""
-    return let(splat(values[at], lanes))
+    return let(splat(load_weights(values, at, 1, cpu), cpu.lanes))
 
 
 class Tile:
     """Some vectors of some rows of the output, held in registers from `__init__` to `store`."""
 
-    def __init__(self, rows: Sequence[Pointer], vectors: int, lanes: int) -> None:
-        self._rows, self._lanes = rows, lanes
+    def __init__(self, rows: Sequence[Pointer], vectors: int, cpu: Cpu) -> None:
+        lanes = cpu.lanes
+        self._rows, self._lanes, self._cpu = rows, lanes, cpu
         self._places = range(0, vectors * lanes, lanes)
         self._sums = [[Register(row.load(at, lanes)) for at in self._places] for row in rows]
 
@@ -30,7 +32,7 @@ class Tile:
         if len(rows) > 1:
             inputs = [let(vector) for vector in inputs]
         for position, row in enumerate(rows):
-            factor = weight(values, position, self._lanes)
+            factor = weight(values, position, self._cpu)
             for total, vector in zip(self._sums[row], inputs, strict=True):
                 total.add(factor * vector)
 

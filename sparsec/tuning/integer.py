@@ -1,0 +1,51 @@
+"""The offers of the integer formats, and how long their kernels take on one core."""
+
+import math
+
+from sparsec.formats.integer import Integer, IntegerDense
+from sparsec.hardware import Cpu
+from sparsec.offers import Offer
+from sparsec.ops import Linear
+from sparsec.options import Options
+from sparsec.schedules.cpu.integer.dot import dot_for
+from sparsec.schedules.cpu.integer.tiles import integer_formats
+from sparsec.schedules.cpu.panels import PANEL
+from sparsec.sparsity.pattern import Pattern
+from sparsec.tuning.choice import asked_format
+from sparsec.tuning.linear import SINGLE_CALLS, Demand, linear_offers
+
+# Nanoseconds for a vector: of one multiplication whose operands are in registers, by instruction; and of the rest.
+_MULTIPLY = {"vnni": 0.2, "pmadd": 0.25, "sdot": 0.2, "smull": 0.9, "portable": 3.0}
+_LOAD, _INTERLEAVE, _SUMS_PASS, _QUANTISE, _FINISH = 0.12, 0.36, 0.7, 1.0, 0.8
+_WORD, _SEGMENT, _BYTE, _CALL = 0.1, 2.0, 0.03, 600.0
+
+
+def integer_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> list[Offer]:
+    """Few tokens leave the lanes empty, so the rows formats compete, widening the levels. Others must be asked for."""
+    pattern, asked = layer.pattern, asked_format(layer.origin.name, options)
+    assert pattern
+    offers = [
+        Offer(
+            format,
+            integer_seconds(format, pattern, demand.tokens, cpu),
+            format.bytes(pattern),
+            other_seconds=SINGLE_CALLS[demand.varies] * integer_seconds(format, pattern, 1, cpu),
+        )
+        for format in integer_formats(cpu, pattern.columns)
+    ]
+    unanswered = not any(offer.answers(asked) for offer in offers)
+    floating = linear_offers(layer, demand, options, cpu)
+    return offers + [o for o in floating if o.format.layout == "rows" or (unanswered and o.answers(asked))]
+
+
+def integer_seconds(format: Integer, pattern: Pattern, tokens: int, cpu: Cpu) -> float:
+    """Quantising the input and finishing the sums included."""
+    granule = 4 * cpu.lanes if format.gathered else cpu.lanes if isinstance(format, IntegerDense) else 16
+    vectors, panels = math.ceil(max(tokens, 1) / granule) * granule / cpu.lanes, math.ceil(tokens / PANEL)
+    multiply = _MULTIPLY[dot_for(cpu).name]
+    if not isinstance(format, IntegerDense):
+        multiply += _LOAD + format.gathered * _INTERLEAVE * max(cpu.lanes / 8, 1) ** 0.5
+    words, segments = format.words(pattern), format.segments(pattern)
+    for_each_vector = words * multiply + segments * _SUMS_PASS + pattern.columns * _QUANTISE + pattern.rows * _FINISH
+    for_each_panel = words * _WORD + segments * _SEGMENT
+    return 1e-9 * (_CALL + format.bytes(pattern) * _BYTE + vectors * for_each_vector + panels * for_each_panel)
