@@ -15,11 +15,12 @@ from sparsec.frontend import source as onnx_file
 from sparsec.frontend.importer import import_model
 from sparsec.frontend.read import Model, read_model
 from sparsec.frontend.source import Source
-from sparsec.hardware import Cpu, Gpu
+from sparsec.hardware import Cpu, Gpu, host_triple
 from sparsec.options import Options
 from sparsec.passes import pipeline
 from sparsec.passes.manager import blaming, run_passes, write_ir
 from sparsec.plan import LayerPlan
+from sparsec.runtime import toolchain
 from sparsec.runtime.manifest import Layer, Port
 from sparsec.runtime.module import Module, why_not_runnable
 from sparsec.verify import Report
@@ -90,6 +91,8 @@ def compile_model(
     inspect: Callable[[Plan], object] = lambda plan: None,
 ) -> Compiled:
     """`inspect` is shown the plan that `module.layers` describes."""
+    for device in options.devices():  # now, not after minutes of work
+        toolchain.find_compiler(device.triple if isinstance(device, Cpu) else host_triple())
     source = _read(model)
     plans = [plan(source, options, device) for device in options.devices()]
     module = build(*plans)

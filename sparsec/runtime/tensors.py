@@ -55,7 +55,7 @@ def _as_array(port: Port, value: Any) -> np.ndarray:
 
 
 def convert(port: Port, array: np.ndarray, dtype: np.dtype, *, typed: bool = True) -> np.ndarray:
-    """Floats may be rounded, but integers never change. Only a list, which has no type, may go from one to the other."""
+    """Floats may be rounded, but integers never change. Only a list, having no type, may go from one to the other."""
     given, wanted = _kind(array.dtype), _kind(dtype)
     if given is None or (typed and given != wanted):
         raise InputError(f"input {port.name!r} has type {array.dtype}, but the model takes {port.dtype}")

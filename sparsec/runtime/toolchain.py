@@ -18,6 +18,10 @@ NATIVE = Path(__file__).with_name("native")
 _COMPILE = ("-std=gnu11", "-O2", "-fPIC", "-pthread", "-c")
 _LINK = ("-shared", "-pthread", "-s", "-Wl,-z,defs,-z,noexecstack,--gc-sections,--as-needed")
 _LIBRARIES = ("-lm", "-ldl")
+_CROSS_PACKAGES = {
+    "aarch64-linux-gnu": "gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
+    "x86_64-linux-gnu": "gcc-x86-64-linux-gnu libc6-dev-amd64-cross",
+}
 
 
 def find_compiler(triple: str) -> tuple[str, ...]:
@@ -30,23 +34,23 @@ def find_compiler(triple: str) -> tuple[str, ...]:
     for program, *flags in candidates:
         if path := shutil.which(program):
             return (path, *flags)
-    package = "gcc libc6-dev" if native else f"gcc-{triple.replace('_', '-')}"
+    package = "gcc libc6-dev" if native else _CROSS_PACKAGES[triple]
     raise ToolchainError(
         f"compiling needs a C compiler and linker, and {candidates[0][0]} was not found; "
         f"install one (`apt install {package}`), or name it in {variable}"
     )
 
 
-def compile_c(source: Path, triple: str) -> bytes:
-    """The object file of a C file, which may include the headers beside it and those of the runtime."""
+def compile_c(source: Path, triple: str, headers: Path = NATIVE) -> bytes:
+    """The object file of a C file, which may include the headers beside it and those in the given folder."""
     compiler = find_compiler(triple)
 
     def make() -> bytes:
         with tempfile.TemporaryDirectory(prefix="sparsec-") as folder:
-            _run([*compiler, *_COMPILE, f"-I{NATIVE}", str(source), "-o", "out.o"], folder)
+            _run([*compiler, *_COMPILE, f"-I{headers}", str(source), "-o", "out.o"], folder)
             return Path(folder, "out.o").read_bytes()
 
-    return cached((_identity(compiler), *_COMPILE, *_texts(source)), make)
+    return cached((_identity(compiler), *_COMPILE, *_texts(source, headers)), make)
 
 
 def link(objects: Sequence[bytes], exports: str, triple: str, flags: Sequence[str] = ()) -> bytes:
@@ -68,9 +72,9 @@ def _identity(compiler: tuple[str, ...]) -> str:
 
 
 @cache
-def _texts(source: Path) -> tuple[bytes, ...]:
-    headers = sorted({*NATIVE.glob("*.h"), *source.parent.glob("*.h")})
-    return tuple(path.read_bytes() for path in (source, *headers))
+def _texts(source: Path, headers: Path) -> tuple[bytes, ...]:
+    included = sorted({*headers.glob("*.h"), *source.parent.glob("*.h")})
+    return tuple(path.read_bytes() for path in (source, *included))
 
 
 def _run(command: list[str], folder: str) -> None:
@@ -79,5 +83,5 @@ def _run(command: list[str], folder: str) -> None:
         said = done.stderr.decode(errors="replace").strip()[-1500:]
         raise ToolchainError(
             f"{command[0]} failed; it needs a linker and the C library's headers "
-            f"(`apt install gcc libc6-dev`), and room in the temporary folder. It said: {said}"
+            f"(`apt install gcc binutils libc6-dev`), and room in the temporary folder. It said: {said}"
         )

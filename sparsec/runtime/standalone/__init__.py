@@ -1,0 +1,39 @@
+"""What a module's folder needs to run where sparsec is not installed: a C library and a Python package."""
+
+import re
+from pathlib import Path
+
+from sparsec.runtime import toolchain
+
+_HERE = Path(__file__).parent
+_PACKAGE = _HERE.parent.parent
+_VERBATIM = _HERE / "files"
+_LOADER_NAME = "sparsec_runtime"  # not "sparsec", so that it never hides an installed compiler
+_FOR_COMPILING = ("cache", "input_files", "toolchain")
+
+
+def standalone_files(triple: str) -> dict[str, bytes]:
+    """By their names in the module's folder."""
+    paths = sorted(path for path in _VERBATIM.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    files = {path.relative_to(_VERBATIM).as_posix(): path.read_bytes() for path in paths}
+    return files | _python_loader() | {"lib/libsparsec.so": _c_library(triple)}
+
+
+def _c_library(triple: str) -> bytes:
+    headers = _VERBATIM / "include"
+    objects = [toolchain.compile_c(source, triple, headers) for source in sorted(_HERE.glob("loader/*.c"))]
+    return toolchain.link(objects, "sparsec_*", triple, ["-Wl,-soname,libsparsec.so"])
+
+
+def _python_loader() -> dict[str, bytes]:
+    """sparsec's own runtime under another name, so that both check and run a module alike."""
+    sources = [_PACKAGE / "errors.py", _PACKAGE / "hardware.py", *sorted(_HERE.parent.glob("*.py"))]
+    return {
+        f"python/{_LOADER_NAME}/{path.relative_to(_PACKAGE).as_posix()}": _renamed(path.read_text("utf-8")).encode()
+        for path in sources
+        if path.stem not in _FOR_COMPILING
+    }
+
+
+def _renamed(source: str) -> str:
+    return re.sub(r"^(\s*from) sparsec\b", rf"\1 {_LOADER_NAME}", source, flags=re.MULTILINE)

@@ -1,0 +1,65 @@
+/* The parts of libsparsec.so. It reads what docs/module-format.md describes, as runtime/storage.py does. */
+#ifndef SPARSEC_LOADER_H
+#define SPARSEC_LOADER_H
+
+#define _GNU_SOURCE
+#include <sparsec.h>
+#include <stdbool.h>
+
+typedef struct {
+  sparsec_port* ports;
+  size_t count;
+  size_t words; /* of the request or the reply */
+} Ports;
+
+typedef struct {
+  void* data;
+  size_t bytes;
+} Mapping;
+
+struct sparsec_model {
+  Ports inputs, outputs;
+  Mapping weights;
+  void* library;
+  void* module;
+  int (*run)(void* module, const int64_t* request, int64_t* reply, double* marks);
+  void (*close)(void* module);
+  const char* (*error)(void);
+};
+
+/* load.c. It sets this thread's last error, and is always false. */
+bool fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+/* files.c. The manifest's text, or NULL. The caller frees it. */
+char* read_manifest(const char* folder);
+/* Check every file that the manifest lists, and map the weights. */
+bool check_files(const char* folder, const char* manifest, Mapping* weights);
+bool damaged(const char* folder, const char* file, const char* fault);
+
+/* json.c. A value is a pointer into text that ends with a zero byte. Every function takes NULL for "none". */
+const char* json_member(const char* object, const char* key);
+const char* json_first(const char* container); /* an array's element, or an object's key */
+const char* json_next(const char* item);       /* the next element or key; from a key, its value */
+size_t json_length(const char* array);
+int64_t json_integer(const char* value); /* -1 for anything but a whole number */
+bool json_equals(const char* value, const char* plain);
+char* json_string(const char* value); /* the caller frees it */
+
+/* sha256.c */
+enum { SHA256_BLOCK = 64, SHA256_DIGITS = 64 };
+typedef struct {
+  uint32_t state[8];
+  uint64_t bytes;
+  void (*compress)(uint32_t state[8], const uint8_t* block);
+} Sha256;
+Sha256 sha256_start(void);
+void sha256_add(Sha256* hash, const void* data, size_t bytes); /* whole blocks */
+void sha256_finish(Sha256* hash, const void* data, size_t bytes, char digits[SHA256_DIGITS + 1]);
+
+/* machine.c */
+enum { MOST_THREADS = 1024 };
+extern const char TRIPLE[];
+bool has_feature(const char* name); /* as /proc/cpuinfo spells it */
+int usable_cores(void);
+
+#endif
