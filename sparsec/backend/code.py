@@ -70,6 +70,9 @@ class Code:
     def either(self, condition: Expr, then: list[Statement], otherwise: list[Statement]) -> None:
         self.add(lambda: tirx.IfThenElse(condition, _sequence(then), _sequence(otherwise)))
 
+    def repeat(self, condition: Expr, statements: list[Statement]) -> None:
+        self.add(lambda: tirx.While(condition, _sequence(statements)))
+
     def functions(self, layout: Sequence[int]) -> dict[str, tirx.PrimFunc]:
         """sparsec_main, its parts, and sparsec_layout, which tells the C runtime how large a frame is."""
         step = _STATEMENTS_A_FUNCTION

@@ -16,6 +16,7 @@ from sparsec.backend.sizes import Sizes
 from sparsec.backend.weights import Weights
 from sparsec.errors import UnsupportedError
 from sparsec.ir import Size
+from sparsec.ops.loops import Loop, LoopEnd, LoopSteps, LoopValue
 from sparsec.runtime.manifest import Kernel, Port
 from sparsec.schedules.tir import Expr, index
 
@@ -30,6 +31,14 @@ class _Tensor:
     shape: tuple[Size, ...]
     item_bytes: int
     storage: Storage | None = None  # None for an input or a constant
+
+
+@dataclass(frozen=True)
+class _Loop:
+    count: Size
+    steps: Expr  # the cell that counts them
+    values: list[_Tensor]
+    conditional: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,6 +157,8 @@ class _Translator:
             results = self._allocate(call.ty)
             self._launch(Kernel(kernel.symbol, tuple(kernel.layers)), arguments, results)
             return results
+        if spec := ir.spec_of(call, Loop | LoopEnd | LoopSteps | LoopValue):
+            return self._loop_part(spec, [self._evaluate(argument) for argument in ir.arguments_of(call)])
         if name == "call_tir":
             return self._call_tir(call)
         if name in VIEWS:
@@ -197,6 +208,8 @@ class _Translator:
     def _choose(self, choice: relax.If) -> Any:
         """Each branch copies what it gives into memory that both share."""
         condition = self._evaluate(choice.cond)
+        if isinstance(condition, _Loop):
+            return self._repeat(condition, choice.true_branch)
         flag = self._read(condition, 0) if isinstance(condition, _Tensor) else index(condition)
         merged = None
         branches: list[list[Statement]] = []
@@ -210,6 +223,56 @@ class _Translator:
             branches.append(statements)
         self._code.either(tirx.NE(flag, index(0)), *branches)
         return merged
+
+    def _loop_part(self, spec: object, arguments: list[Any]) -> Any:
+        if isinstance(spec, Loop):
+            return _Loop(arguments[0], self._code.new_cell(), arguments[1:], spec.conditional)
+        if isinstance(spec, LoopValue):
+            return arguments[0].values[spec.index]
+        return (arguments[0].steps,) if isinstance(spec, LoopSteps) else arguments
+
+    def _repeat(self, loop: _Loop, body: relax.SeqExpr) -> _Loop:
+        """The carried tensors have memory of their own, and each step ends by copying into it."""
+        code = self._code
+        carried = [self._duplicate(tensor) for tensor in loop.values]
+        older, first = list(self._storages), self._step
+        code.add(code.store(loop.steps, 0))
+        with code.block() as statements, self._sizes.branch():
+            loop.values[:] = carried
+            results = self._evaluate(body)
+        end = next(b.value for block in body.blocks for b in block.bindings if ir.spec_of(b.value, LoopEnd))
+        rows = results[len(carried) :]
+        stacks = []
+        for row, argument in zip(rows, ir.arguments_of(end)[len(carried) :], strict=True):
+            shape = (loop.count, *self._shape(argument.ty))
+            stacks.append(_Tensor(code.new_cell(), shape, row.item_bytes, self._storage(shape, row.item_bytes)))
+            self._reserve(stacks[-1], self._bytes(stacks[-1]))
+        with code.block() as ending, self._sizes.branch():
+            for row, stack in zip(rows, stacks, strict=True):
+                size = index(self._bytes(row))
+                code.call("sparsec_copy", self._use(stack) + loop.steps * size, self._use(row), size)
+            held = [tensor.storage for tensor in carried]
+            sources = [self._duplicate(new) if new.storage in held else new for new in results[: len(carried)]]
+            for source, target in zip(sources, carried, strict=True):
+                self._copy(source, target)
+            code.add(code.store(loop.steps, loop.steps + 1))
+        # A read gives 0 once the call has failed, which ends the loop.
+        going = extern("sparsec_read", self._use(carried[0]), 1) if loop.conditional else extern("sparsec_running")
+        code.repeat(tirx.And(loop.steps < index(loop.count), tirx.NE(going, index(0))), statements + ending)
+        for stack in stacks:
+            assert stack.storage
+            stack.storage.first = first
+        for storage in older:  # the next step reads again what this one did
+            storage.last = self._step if storage.last >= first else storage.last
+        self._storages.sort(key=lambda storage: storage.first)
+        self._step += 1
+        return _Loop(loop.count, loop.steps, [*map(self._duplicate, carried), *stacks])
+
+    def _duplicate(self, tensor: _Tensor) -> _Tensor:
+        copy = self._like(tensor)
+        self._copy(tensor, copy)
+        self._step += 1
+        return copy
 
     def _like(self, value: Any) -> Any:
         if isinstance(value, list):

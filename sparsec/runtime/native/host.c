@@ -68,6 +68,8 @@ int64_t sparsec_read(const void* from, int64_t bytes) {
   return value;
 }
 
+int64_t sparsec_running(void) { return current.frame->status == OK; }
+
 /* Whether to run the next kernel. */
 int64_t sparsec_begin(int64_t kernel, int64_t result_bytes) {
   Frame* frame = current.frame;
