@@ -22,6 +22,10 @@ from sparsec.runtime.module import Module, load
 
 if TYPE_CHECKING:
     from sparsec.compiler import compile
+    from sparsec.tools.analyze import analyze
+    from sparsec.tools.benchmark import benchmark
+    from sparsec.tools.profile import profile
+    from sparsec.tools.prune import prune
 
 __version__ = "0.1.0"
 
@@ -39,8 +43,12 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "VerificationError",
+    "analyze",
+    "benchmark",
     "compile",
     "load",
+    "profile",
+    "prune",
 ]
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import sparsec
-from sparsec.cli import compile, flags, prune, run, terminal, verify
+from sparsec.cli import analyze, benchmark, compile, flags, profile, prune, run, terminal, verify
 from sparsec.errors import OptionError, SparsecError, SparsecWarning
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
@@ -27,6 +27,9 @@ for command in (
     compile.compile,
     run.run,
     verify.verify,
+    benchmark.benchmark,
+    analyze.analyze,
+    profile.profile,
     prune.prune,
 ):
     app.command()(command)

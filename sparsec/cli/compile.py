@@ -6,9 +6,11 @@ from typer import Option
 
 from sparsec.cli import flags, layers, terminal
 from sparsec.cli.verify import print_verification
+from sparsec.options import Options
 from sparsec.runtime.module import Module
 from sparsec.runtime.storage import check_destination
 from sparsec.tools import words
+from sparsec.tools.output import check_outputs
 
 
 def compile(
@@ -34,6 +36,8 @@ def compile(
         bool, Option("--standalone", help="Add what Python and C need to run it without sparsec.")
     ] = False,
     dump_ir: flags.DumpIr = None,
+    report: flags.Report = None,
+    csv: flags.Csv = None,
     unfold: flags.Unfold = False,
     json: flags.Json = False,
     debug: flags.Debug = False,
@@ -45,18 +49,31 @@ def compile(
       sparsec compile model.onnx
       sparsec compile model.onnx --input-shapes input_ids:1x128 -o fixed.sparsec
     """
-    options = flags.options(locals())
+    options = Options(**flags.all_compile_arguments(locals()))
     folder = output or Path(f"{model.stem}.sparsec")
     check_destination(folder)
     start = time.perf_counter()
     with terminal.showing_progress():
         from sparsec.compiler import compile_model
         from sparsec.frontend.read import read_model
+        from sparsec.tools.analyze import Analysis, analyze_plan
+        from sparsec.tools.report import write_csv, write_page
 
         source = read_model(model)
-        compiled = compile_model(source, options, flags.read_source_inputs(inputs, source))
+        check_outputs(source, report, csv)
+        analyses: list[Analysis] = []
+        compiled = compile_model(
+            source,
+            options,
+            flags.read_source_inputs(inputs, source),
+            inspect=lambda plan: report and analyses.append(analyze_plan(plan)),
+        )
         module = compiled.module
         module.save(folder, standalone=standalone)
+        if report:
+            write_page(report, analyses[0])
+        if csv:
+            write_csv(csv, module.layers)
     seconds = time.perf_counter() - start
     if json:
         sizes = {"bytes": module.nbytes, "onnx_bytes": source.file_bytes}
@@ -71,6 +88,7 @@ def compile(
         f"Wrote {folder} for {module.arch} in {words.duration(seconds)}: {words.size(module.nbytes)}, "
         f"against the ONNX file's {words.size(source.file_bytes)}."
     )
+    terminal.wrote(report, csv)
     if module.layers and all(layer.format.startswith("dense") for layer in module.layers):
         terminal.paragraph("Every layer is stored dense. `sparsec analyze` says what would make this model faster.")
 

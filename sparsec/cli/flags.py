@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sparsec.errors import OptionError
-from sparsec.options import Options
 from sparsec.runtime.input_files import read_inputs
 
 if TYPE_CHECKING:
@@ -67,9 +66,9 @@ def compile_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def options(given: Mapping[str, Any]) -> Options:
+def all_compile_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     shapes = parse_shapes(given["input_shapes"])
-    return Options(**compile_arguments(given), input_shapes=shapes, threads=given.get("threads"))
+    return compile_arguments(given) | {"input_shapes": shapes, "threads": given["threads"]}
 
 
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:

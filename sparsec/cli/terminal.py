@@ -1,25 +1,21 @@
 """Results go to stdout; progress and messages go to stderr. Text from a model is never taken as markup or escapes."""
 
-import dataclasses
 import json
-import math
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from sparsec import progress
+from sparsec.tools.plain import plain
+from sparsec.tools.words import printable, without_operator
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _GAP = 2
 _NARROWEST_NAME = 22
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def message(kind: str, text: str) -> None:
@@ -36,6 +32,11 @@ def bullets(texts: Iterable[str]) -> None:
         if not number:
             print()
         paragraph(text, "- ")
+
+
+def wrote(*files: object) -> None:
+    if written := [str(file) for file in files if file]:
+        paragraph(f"Wrote {', '.join(written)}.")
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], wrapping: str = "") -> None:
@@ -70,16 +71,14 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], wrapping: str 
 
 
 def shorten(names: Sequence[str], width: int) -> list[str]:
-    """Layer names differ towards their ends, but for a last part that only repeats the operator."""
+    """Layer names differ towards their ends."""
     if all(len(name) <= width for name in names):
         return list(names)
-    for operator in ("/MatMul", "/Gemm", "/Conv"):
-        names = [name.removesuffix(operator) or name for name in names]
-    return [name if len(name) <= width else ".." + name[2 - width :] for name in names]
+    return [name if len(name) <= width else ".." + name[2 - width :] for name in map(without_operator, names)]
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(_plain(result), indent=2, allow_nan=False))
+    print(json.dumps(plain(result), indent=2, allow_nan=False))
 
 
 @contextmanager
@@ -121,15 +120,3 @@ def _console(stderr: bool = False) -> "Console":
     if not console.is_terminal:
         console.width = 80
     return console
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "item"):  # a numpy scalar
-        value = value.item()
-    return None if isinstance(value, float) and not math.isfinite(value) else value

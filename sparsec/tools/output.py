@@ -5,8 +5,27 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sparsec.errors import OptionError
+
+if TYPE_CHECKING:
+    from sparsec.frontend.source import Source
+
+OptionalPath = str | os.PathLike[str] | None
+
+
+def check_outputs(source: "Source", *paths: OptionalPath) -> None:
+    """Of a tool that reads this model, and writes the files that it was asked for."""
+    from sparsec.tools.pruning.writing import data_files_of
+
+    given = [path for path in paths if path is not None]
+    if wrong := [path for path in given if not isinstance(path, str | os.PathLike)]:
+        raise OptionError(f"an output must be a file's name; got {wrong[0]!r:.80}")
+    if len({Path(path).resolve() for path in given}) < len(given):
+        raise OptionError("two outputs have the same name")
+    for path in given:
+        check_output(Path(path), source.original, *data_files_of(source))
 
 
 def check_output(path: Path, *inputs: object) -> None:

@@ -68,9 +68,7 @@ def prune(
     source = read_model(model)
     for file in (path, data_file(path)):
         check_output(file, model, *data_files_of(source))
-    weights = find_weights(source)
-    if not weights:
-        raise OptionError(f"{source.label} has no floating-point layer to prune; if it is quantised, prune it first")
+    weights = prunable_weights(source)
     skipped = reasons_to_skip(weights, _listed(include), _listed(exclude))
     chosen = [weight for weight, reason in zip(weights, skipped, strict=True) if not reason]
     if not chosen:
@@ -79,7 +77,7 @@ def prune(
 
     batches = [] if calibration is None else split_batch(source, calibration)
     strengths = input_strengths(source, chosen, batches) if batches else {}
-    pruned, layers = _prune_layers(source, dict(zip(weights, skipped, strict=True)), rule, strengths)
+    pruned, layers = prune_layers(source, dict(zip(weights, skipped, strict=True)), rule, strengths)
     drift: tuple[Drift, ...] = ()
     with drafting(path) as draft:
         progress.report("writing")
@@ -96,11 +94,17 @@ def prune(
     return Pruning(str(path), size, overall, layers, drift, _advise(rule, drift, bool(batches)))
 
 
+def prunable_weights(source: Source) -> list[Weight]:
+    if weights := find_weights(source):
+        return weights
+    raise OptionError(f"{source.label} has no floating-point layer to prune; if it is quantised, prune it first")
+
+
 def _listed(patterns: str | Sequence[str]) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns
 
 
-def _prune_layers(
+def prune_layers(
     source: Source, skipped: Mapping[Weight, str | None], rule: Rule, strengths: Mapping[Weight, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], tuple[PrunedLayer, ...]]:
     """The new tensors by name, and what became of each layer."""

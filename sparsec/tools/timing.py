@@ -1,6 +1,7 @@
 """Time several things fairly against one another."""
 
 import gc
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -10,8 +11,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from sparsec.errors import OptionError
+
 _TURN_SECONDS = 0.1
 _ERRORS_ONLY = 3
+_PORTABLE_IR_VERSION = 10
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,11 @@ def time_interleaved(
     return {name: summarise(values) for name, values in samples.items()}
 
 
+def check_seconds(seconds: object) -> None:
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise OptionError(f"seconds must be a positive number; got {seconds!r}")
+
+
 def summarise(samples: list[float]) -> Timing:
     median, p95, p99 = map(float, np.percentile(samples, (50, 95, 99)))
     return Timing(median, p95, p99, min(samples), len(samples))
@@ -69,7 +78,14 @@ def onnxruntime_session(
     options.log_severity_level = _ERRORS_ONLY
     options.add_session_config_entry("session.force_spinning_stop", "1")
     given = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(given, options, providers=["CPUExecutionProvider"])
+    try:
+        return onnxruntime.InferenceSession(given, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # onnxruntime's errors have no common base
+        if "IR version" not in str(error):
+            raise
+    older = onnx.load_from_string(given) if isinstance(given, bytes) else onnx.load(given)
+    older.ir_version = _PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
+    return onnxruntime.InferenceSession(older.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def _seconds_of(call: Callable[[], object]) -> float:

@@ -1,5 +1,6 @@
 """Figures and lists of layers, as the terminal, the report and the advice spell them."""
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -11,6 +12,16 @@ class Named(Protocol):
 
 
 Item = TypeVar("Item", bound=Named)
+
+
+def printable(text: str) -> str:
+    """Control characters are spelt out, so that a name cannot move the cursor or reverse the text after it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def without_operator(name: str) -> str:
+    """PyTorch ends a layer's name with its operator, which says nothing new."""
+    return re.sub(r"(?<=.)/(MatMul|Gemm|Conv)(?= |$)", "", name)
 
 
 def size(count: float) -> str:
@@ -26,12 +37,16 @@ def duration(seconds: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{figure(ratio)}x"
+    return f"{figure(ratio)}x" if math.isfinite(ratio) else "unbounded"
+
+
+def billions(rate: float) -> str:
+    return figure(rate / 1e9)
 
 
 def figure(value: float) -> str:
     """Three significant digits, and never an exponent."""
-    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+    return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
 
 
 def zeros(sparsity: float) -> str:

@@ -1,0 +1,104 @@
+"""Count a planned model's work at given input shapes, and predict the time of what is not a layer."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import tvm
+from tvm import relax, tirx
+
+from sparsec import ir
+from sparsec.backend.host import VIEWS
+from sparsec.compiler import Plan
+from sparsec.hardware import Cpu, Gpu
+from sparsec.ops import Layer
+from sparsec.passes.graph import values_of
+from sparsec.sparsity.matrix import Matrix
+
+_READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What the operators around the layers sustain, each second."""
+
+    flops: float
+    softmax_values: float
+    bytes: float
+    kernels: float
+
+
+@dataclass(frozen=True)
+class LayerWork:
+    weight: Matrix  # as the file has it
+    tokens: int | None  # None if it depends on the inputs' values
+
+
+@dataclass(frozen=True)
+class Work:
+    layers: Mapping[tuple[int, str], LayerWork]  # by the node's position and name
+    other_flops: int
+    other_seconds: float
+
+
+def rates_of(device: Cpu | Gpu) -> Rates:
+    if isinstance(device, Gpu):
+        return Rates(flops=2e13, softmax_values=1e11, bytes=1.5e12, kernels=3e5)
+    return Rates(flops=9e9 * device.lanes, softmax_values=2e8 * device.lanes, bytes=3e10, kernels=1e7)
+
+
+def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
+    """Products and softmaxes are counted as imported, since planning may merge them into operators of its own."""
+    rates = rates_of(plan.device)
+    imported = _Sized(plan.imported["main"], [shapes[port.name] for port in plan.source.inputs])
+    layers, flops, softmax_values = {}, 0, 0
+    for call in imported.calls():
+        name = ir.operator_name(call)
+        if layer := ir.spec_of(call, Layer):
+            values = imported.elements(call.ty)
+            tokens = values // max(layer.weight.shape[0], 1) if values else None
+            layers[layer.origin.position, layer.origin.name] = LayerWork(layer.weight, tokens)
+        elif name == "matmul":
+            flops += 2 * imported.elements(call.ty) * imported.size(ir.shape_of(call.args[0])[-1])
+        elif name == "nn.softmax":
+            softmax_values += imported.elements(call.ty)
+
+    planned = _Sized(plan.ir_module["main"], [shapes[port.name] for port in plan.source.inputs])
+    others = [c for c in planned.calls() if not ir.spec_of(c, Layer) and ir.operator_name(c) not in VIEWS]
+    moved = sum(map(planned.bytes_moved, others))
+    seconds = flops / rates.flops + softmax_values / rates.softmax_values + moved / rates.bytes
+    return Work(layers, flops, seconds + len(others) / rates.kernels)
+
+
+class _Sized:
+    """A function whose dynamic sizes have values. A size that depends on data counts as 0."""
+
+    def __init__(self, function: relax.Function, shapes: Sequence[Sequence[int]]) -> None:
+        self._function = function
+        self._analyzer = tvm.sym.Analyzer()
+        given = {}
+        for parameter, shape in zip(function.params, shapes, strict=False):
+            given |= {
+                s: value for s, value in zip(ir.shape_of(parameter), shape, strict=False) if isinstance(s, tirx.Var)
+            }
+        for variable, value in given.items():
+            self._analyzer.bind(variable, tirx.IntImm("int64", value))
+
+    def calls(self) -> Iterator[relax.Call]:
+        return (value for value in values_of(self._function.body) if isinstance(value, relax.Call))
+
+    def size(self, size: ir.Size) -> int:
+        size = size if isinstance(size, int) else self._analyzer.simplify(size)
+        return int(size) if isinstance(size, int | tirx.IntImm) else 0
+
+    def elements(self, kind: relax.Type) -> int:
+        if isinstance(kind, relax.TupleType):
+            return sum(map(self.elements, kind.fields))
+        if isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr):
+            return math.prod(map(self.size, kind.shape.values))
+        return 0
+
+    def bytes_moved(self, call: relax.Call) -> int:
+        written = self.elements(call.ty)
+        partial = ir.operator_name(call) in _READS_A_PART
+        return 4 * (written + (written if partial else sum(self.elements(argument.ty) for argument in call.args)))

@@ -1,0 +1,56 @@
+"""Describe a model's sparsity, its plan and the gain to expect, without generating code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sparsec import progress
+from sparsec.compiler import Plan, plan
+from sparsec.frontend.read import Model, read_model
+from sparsec.tools.analysis.advice import advise
+from sparsec.tools.analysis.describe import describe
+from sparsec.tools.analysis.records import Analysis
+from sparsec.tools.analysis.what_if import answer, parse_question
+from sparsec.tools.output import OptionalPath, check_outputs
+from sparsec.tools.report import write_csv, write_page
+from sparsec.tools.workload import options_of, typical_shapes
+
+
+def analyze(
+    model: Model,
+    *,
+    what_if: str | float | Sequence[str | float] = (),
+    report: OptionalPath = None,
+    csv: OptionalPath = None,
+    **compile_arguments: Any,
+) -> Analysis:
+    """Plan the model as `sparsec.compile` would with the same arguments, and predict its time on one thread.
+
+    Args:
+        what_if: prunings to predict: a sparsity (0.9), N:M ("2:4"), or a pattern at a sparsity ("4x4@0.9").
+        report: an HTML page to write.
+        csv: a file to write the layers into.
+    """
+    options = options_of(compile_arguments)
+    questions = list(map(parse_question, what_if if isinstance(what_if, list | tuple) else [what_if]))
+    progress.report("reading")
+    source = read_model(model)
+    check_outputs(source, report, csv)
+    analysis = analyze_plan(plan(source, options))
+    if questions:
+        answers = tuple(answer(pattern, rule, source, options, analysis) for pattern, rule in questions)
+        analysis = _advised(replace(analysis, what_if=answers))
+    if report:
+        write_page(report, analysis)
+    if csv:
+        write_csv(csv, analysis.layers)
+    return analysis
+
+
+def analyze_plan(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Analysis:
+    progress.report("analysing")
+    return _advised(describe(planned, typical_shapes(planned.source, shapes or planned.options.input_shapes)))
+
+
+def _advised(analysis: Analysis) -> Analysis:
+    return replace(analysis, advice=advise(analysis))
