@@ -15,6 +15,8 @@ from sparsec.passes.expand_roundings import expand_roundings
 from sparsec.passes.find_integer_layers import find_integer_layers
 from sparsec.passes.fuse_epilogues import fuse_epilogues
 from sparsec.passes.graph import values_of
+from sparsec.passes.images.lower import lower_images
+from sparsec.passes.images.select import select_convolutions
 from sparsec.passes.lower_attention import lower_attention
 from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
@@ -40,6 +42,7 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         narrow_weights(options),
         detect_sparsity(),
         select_formats(options, device),
+        select_convolutions(options, device),
         check_formats(options),
         report_balance(options, device),
     ]
@@ -56,6 +59,7 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         lower_attention(device),
         lower_panels(options, device),
         lower_rows(device),
+        lower_images(options, device),
         *remainder_passes(device),
     ]
 

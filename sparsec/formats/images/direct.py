@@ -1,0 +1,35 @@
+"""Convolution weights that are stored as the file has them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from sparsec.formats.format import Arrays, Format
+from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.pattern import Pattern
+
+
+@dataclass(frozen=True)
+class Direct(Format):
+    """For plain loops, which take any convolution."""
+
+    layout: ClassVar[str] = "image"
+
+    @property
+    def name(self) -> str:
+        return "dense"
+
+    def bytes(self, pattern: Pattern) -> int:
+        return 4 * pattern.rows * pattern.columns
+
+    def pack(self, matrix: Matrix) -> Arrays:
+        return (matrix.dense().flatten(),)
+
+    def unpack(self, arrays: Arrays, shape: tuple[int, int]) -> np.ndarray:
+        return arrays[0].reshape(shape)
+
+
+@dataclass(frozen=True)
+class Depthwise(Direct):
+    """For the stencil kernel, where each output channel reads one input channel."""

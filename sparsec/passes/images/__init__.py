@@ -1,0 +1,1 @@
+"""The passes for convolutions and pools."""

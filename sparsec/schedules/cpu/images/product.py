@@ -1,0 +1,120 @@
+"""One channel tile of a band of output channels, times the staged pixels."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from tvm import tirx
+
+from sparsec.epilogues.sequence import Steps
+from sparsec.formats.images.csf import OFFSET_UNIT, Csf
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.images.results import Results
+from sparsec.schedules.cpu.panels import LINE
+from sparsec.schedules.tir import (
+    Expr,
+    Register,
+    either,
+    function,
+    index,
+    let,
+    loop,
+    prefetch,
+    splat,
+    view,
+    when,
+)
+
+_SLICES_AHEAD = 4  # sorting makes the order of the rows one that the processor cannot guess
+_VALUES_AHEAD = 256
+
+
+def register_groups(format: Csf, cpu: Cpu) -> list[range]:
+    """The tile's vectors, in near-equal groups whose sums fit the registers."""
+    vectors, rows = format.tiling.vectors, format.block * format.height
+    most = max((cpu.registers - 1) // (rows + (format.block > 1)), 1)
+    count = -(-vectors // most)
+    return [range(vectors * group // count, vectors * (group + 1) // count) for group in range(count)]
+
+
+@cache
+def product_routine(format: Csf, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+    """(staged, sums, cursor, slices, adding, finishing, step, *arrays, *results).
+
+    With `adding`, the sums start from those of earlier tiles. With `finishing`, they go through the epilogue to the
+    output, as whole vectors `step` pixels apart. `cursor` holds the number of steps that earlier tiles took.
+    """
+    tiling, block, height = format.tiling, format.block, format.height
+    lanes, row_size = tiling.lanes, tiling.vectors * tiling.lanes
+    key = (block, height, lanes, tiling.vectors, tiling.tall, steps, cpu)
+    with function("convolution_product", key) as f:
+        staged, sums, cursor = f.pointer("staged"), f.pointer("sums"), f.pointer("cursor", "int64")
+        slices, adding, finishing, step = map(f.integer, ("slices", "adding", "finishing", "step"))
+        rows, lengths, offsets = (f.pointer(name, "uint16") for name in ("rows", "lengths", "offsets"))
+        values = f.pointer("values")
+        results = Results.declare(f, steps)
+        step = step if tiling.tall else lanes
+
+        def rows_of(number: Expr) -> list[Expr]:
+            return [let(index(rows[number * block * height + row])) for row in range(block * height)]
+
+        def fetch_sums(ahead: Sequence[Expr]) -> None:
+            for row in ahead:
+                for at in range(0, row_size, LINE):
+                    prefetch(sums + row * row_size + at)
+
+        def fetch_results(ahead: Sequence[Expr]) -> None:
+            pixels = (
+                [v * step for v in range(tiling.vectors)] if tiling.tall else [*range(0, row_size, LINE), row_size - 1]
+            )
+            for row in ahead:
+                own = results.at(row)
+                for tensor in map(view, (*own.operands, own.y)):
+                    for pixel in pixels:
+                        prefetch(tensor + pixel)
+
+        def multiply(members: Sequence[Expr], group: range, begin: Expr, end: Expr) -> None:
+            totals = [{v: Register(splat(0.0, lanes)) for v in group} for _ in members]
+            homes = [sums + let(row * row_size) for row in members]
+            with when(adding != 0):
+                for home, own in zip(homes, totals, strict=True):
+                    for v, total in own.items():
+                        total.set(home.load(v * lanes, lanes))
+            with loop(begin, end) as at:
+                for member in range(height):
+                    entry = at * height + member
+                    source = view(staged + index(offsets[entry]) * OFFSET_UNIT)
+                    inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
+                    for row in range(block):
+                        weight = let(splat(values[entry * block + row], lanes))
+                        for v, total in totals[member * block + row].items():
+                            total.add(weight * inputs[v])
+
+            def finish() -> None:
+                for row, own in zip(members, totals, strict=True):
+                    place = results.at(row)
+                    constants = place.channel_constants(lanes)
+                    for v, total in own.items():
+                        place.y[v * step] = place.finished(total.get(), constants, v * step, lanes)
+
+            def keep() -> None:
+                for home, own in zip(homes, totals, strict=True):
+                    for v, total in own.items():
+                        home[v * lanes] = total.get()
+
+            either(finishing != 0, finish, keep)
+
+        position = Register(cursor[0])
+        with loop(slices) as number:
+            begin = let(position.get())
+            position.add(index(lengths[number]))
+            ahead = rows_of(number + max(_SLICES_AHEAD // (block * height), 1))
+            prefetch(values + begin * height * block + _VALUES_AHEAD)
+            with when(tirx.Or(adding != 0, finishing == 0)):
+                fetch_sums(ahead)
+            with when(finishing != 0):
+                fetch_results(ahead)
+            members = rows_of(number)
+            for group in register_groups(format, cpu):
+                multiply(members, group, begin, let(position.get()))
+        cursor[0] = position.get()
+    return f.built

@@ -1,0 +1,143 @@
+"""The formats that a convolution may take, each with its best tiles, and how long each is predicted to take."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from sparsec.formats.images.csf import Csf
+from sparsec.formats.images.direct import Depthwise, Direct
+from sparsec.formats.images.tiling import Pair, Tiling, Window
+from sparsec.hardware import Cpu
+from sparsec.offers import Offer
+from sparsec.schedules.cpu.images.product import register_groups
+from sparsec.schedules.cpu.images.stencil import can_slide
+from sparsec.sparsity.pattern import Pattern
+
+_CYCLES_PER_SECOND = 3.2e9
+_OFFERS_PER_NAME = 4  # the tuner may measure them
+_MOST_VECTORS = 14
+_FMA_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 24
+_MEMORY_BYTES_PER_CYCLE = 6
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call of a convolution, at the size that is planned for."""
+
+    pattern: Pattern
+    window: Window | None  # None for more than two image axes
+    groups: int
+    batch: int
+    output: Pair
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.output)
+
+    @property
+    def inputs(self) -> int:
+        """Channels of one group."""
+        assert self.window
+        return self.pattern.columns // self.window.taps
+
+
+def convolution_offers(work: Work, asked: str, cpu: Cpu) -> list[Offer]:
+    pattern = work.pattern
+    products = pattern.rows * pattern.columns * work.pixels / cpu.lanes
+    if work.window is None:
+        return [_direct(products, pattern, "it has more than two image axes")]
+    if work.inputs == 1 and work.groups > 1 and can_slide(work.window):
+        remark = "a depthwise layer is limited by its pixels, not by its weights"
+        return [Offer(Depthwise(), products / _CYCLES_PER_SECOND, Depthwise().bytes(pattern), remark=remark)]
+    by_name: dict[str, list[Offer]] = defaultdict(list)
+    for format in _formats(work, asked, cpu):
+        refusal = format.refusal(pattern)
+        seconds = math.inf if refusal else predict_seconds(format, work, cpu)
+        by_name[format.name].append(Offer(format, seconds, format.bytes(pattern), refusal))
+    offers = [offer for own in by_name.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_PER_NAME]]
+    if all(offer.refusal for offer in offers if offer.format.name == "dense"):
+        return [_direct(products, pattern, "its window is too large to stage")]
+    return offers
+
+
+def tile_count(tiling: Tiling, batch: int, output: Pair) -> int:
+    strips = math.prod(math.ceil(size / extent) for size, extent in zip(output, tiling.extent, strict=True))
+    return math.ceil(batch * strips / tiling.strips)
+
+
+def band_rows(tiling: Tiling, cpu: Cpu) -> int:
+    """The sums of a band take a quarter of the L2 cache."""
+    return min(cpu.l2_bytes // (4 * 4 * tiling.vectors * tiling.lanes), 1024)
+
+
+def predict_seconds(format: Csf, work: Work, cpu: Cpu) -> float:
+    """A core does two multiply-adds, two vector loads and one store in a cycle."""
+    tiling, pattern, rows = format.tiling, work.pattern, format.row_multiple
+    vector_bytes, groups = 4 * tiling.lanes, [len(group) for group in register_groups(format, cpu)]
+    slices = work.groups * math.ceil(pattern.rows / work.groups / rows) * format.tiles(pattern.columns)
+    steps = format.entries(pattern) / format.height
+    if format.family == "dense":
+        steps = max(steps, slices / format.tiles(pattern.columns) * pattern.columns * (not pattern.empty_rows))
+    staged = tiling.staged_vectors(format.channels) * vector_bytes
+    missed = max(1 - 0.8 * cpu.l1_bytes / staged, 0)
+
+    def step_cycles(vectors: int) -> float:
+        loads = format.height * (vectors + format.block + 0.5)
+        issue = max(rows * vectors / 2 * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.15)
+        return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE
+
+    product = steps * sum(map(step_cycles, groups))
+    sums = slices * (rows * tiling.vectors * vector_bytes / _L2_BYTES_PER_CYCLE + 12 * len(groups))
+    stride = tiling.window.strides[1]
+    per_vector = tiling.strips * 1.5 * stride if stride <= 2 else 2 * tiling.lanes
+    bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(tiling, cpu))
+    staging = bands * (work.inputs * tiling.channel_vectors * per_vector + 100)
+    whole = tiling.strips == 1 and all(size >= extent for size, extent in zip(work.output, tiling.extent, strict=True))
+    storing = pattern.rows * tiling.vectors * ((2 if tiling.tall else 1) if whole else 3 * tiling.strips)
+    cycles = tile_count(tiling, work.batch, work.output) * (product + sums + staging + storing)
+    return max(cycles, format.bytes(pattern) / _MEMORY_BYTES_PER_CYCLE) / _CYCLES_PER_SECOND
+
+
+def _direct(products: float, pattern: Pattern, why: str) -> Offer:
+    remark = f"it runs as plain dense loops, since {why}"
+    return Offer(Direct(), 4 * products / _CYCLES_PER_SECOND, Direct().bytes(pattern), remark=remark)
+
+
+def _formats(work: Work, asked: str, cpu: Cpu) -> Iterator[Csf]:
+    pattern = work.pattern
+    blocks = [b for b in (2, 4, 8) if asked.startswith("bsr") or pattern.block_fill.get((b, 1), 0) > 1.2 / b]
+    for tiling in _tilings(work, cpu):
+        for channels in _channel_tiles(tiling, work.inputs, cpu):
+            plain = Csf(tiling, channels, family="sell" if asked == "sell" else "csf")
+            yield from (
+                replace(plain, height=height) for height in (1, 2, 4) if height * tiling.vectors < cpu.registers
+            )
+            yield from (replace(plain, block=block, family="bsr") for block in blocks)
+            yield from (replace(plain, block=block, family="dense") for block in (3, 4, 6))
+        if asked == "csr":
+            yield Csf(tiling, work.inputs, family="csr")
+
+
+def _tilings(work: Work, cpu: Cpu) -> Iterator[Tiling]:
+    """For each number of pieces that an axis can be cut into, the tile that overlaps least."""
+    assert work.window
+    height, width = work.output
+    for vectors in _even_pieces(math.ceil(width / cpu.lanes)):
+        yield Tiling(work.window, cpu.lanes, vectors, tall=False)
+    for strips in (1, 2, 4) if height > 1 else ():
+        for vectors in _even_pieces(height) if cpu.lanes // strips >= 4 else ():
+            yield Tiling(work.window, cpu.lanes, vectors, strips)
+
+
+def _even_pieces(size: int) -> list[int]:
+    sizes = sorted({math.ceil(size / math.ceil(size / most)) for most in range(1, _MOST_VECTORS + 1)})
+    return [piece for piece in sizes if piece > 2 or piece == 1 or size < 8]
+
+
+def _channel_tiles(tiling: Tiling, inputs: int, cpu: Cpu) -> list[int]:
+    """Equal tiles that about fill the L1 cache, or that give some of it up for longer rows."""
+    channel_bytes = tiling.channel_vectors * tiling.lanes * 4
+    limits = (max(int(share * cpu.l1_bytes) // channel_bytes, 1) for share in (0.8, 1.1, 2.2))
+    return sorted({math.ceil(inputs / math.ceil(inputs / most)) for most in limits})
