@@ -7,6 +7,7 @@ The coefficients are weighted minimax fits, highest power first.
 import math
 from collections.abc import Callable, Sequence
 
+import tvm_ffi
 from tvm import tirx
 
 Expr = tirx.Expr
@@ -42,8 +43,16 @@ def once(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
     """`use(value)`, with the value computed only once."""
     if isinstance(value, tirx.Var):
         return use(value)
+    # TVM fails on a Let within the value of another, so those go in front.
+    inner: list[tirx.Let] = []
+    tvm_ffi.structural_walk(value, (tirx.Let, inner.append), order="pre")
+    bindings = {binding.var: binding.value for binding in inner}
     variable = tirx.Var("t", value.ty)
-    return tirx.Let(variable, value, use(variable))
+    bindings[variable] = tvm_ffi.structural_map(value, (tirx.Let, lambda binding: binding.body), order="post")
+    result = use(variable)
+    for name, bound in reversed(bindings.items()):
+        result = tirx.Let(name, bound, result)
+    return result
 
 
 def at_least(x: Expr, low: float) -> Expr:

@@ -65,7 +65,7 @@ def _follow(graph: Graph, matcher: StepMatcher, run: _Run, on_image: bool = Fals
         elif not on_image and only_regroups_tokens(graph, graph.only_user(value)):
             value = graph.only_user(value)
         else:
-            if matches:
+            if matches and matches[0].steps[0].name not in ("residual", "gate"):  # these belong to a later layer
                 run.refusal = f"{matches[0].steps[0].name} is not fused, as its input is also needed elsewhere"
             return
 

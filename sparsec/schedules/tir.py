@@ -41,9 +41,21 @@ def let(value: Any) -> Any:
     """Compute once, here."""
     if isinstance(value, int | tirx.IntImm):
         return value
-    inner: list[tirx.Let] = []
-    tvm_ffi.structural_walk(value, (tirx.Let, inner.append))
-    return Register(value).get() if inner else T.Bind(value)  # TVM simplifies a bound value twice, and a Let objects
+    return Register(value).get() if _is_unsafe_to_bind(value) else T.Bind(value)
+
+
+def _is_unsafe_to_bind(value: Expr) -> bool:
+    """TVM fails on a Let in a bound value, and pastes the value into a loop's end, which reads a register anew."""
+    nodes: list[Expr] = []
+    tvm_ffi.structural_walk(value, ((tirx.Let, tvm.ir.TensorLoad), nodes.append))
+    reads_counter = "float" not in str(value.ty) and any(_reads_register(node) for node in nodes)
+    return reads_counter or any(isinstance(node, tirx.Let) for node in nodes)
+
+
+def _reads_register(node: Expr) -> bool:
+    if not isinstance(node, tvm.ir.TensorLoad) or node.source.scope() != "global":
+        return False
+    return isinstance(size := node.source.shape[0], tirx.IntImm) and size.value == 1
 
 
 def ceil_div(value: Any, divisor: Index) -> Any:

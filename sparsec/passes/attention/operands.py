@@ -51,7 +51,7 @@ class OperandReader:
         if not found:
             return self._copied(tensor, leading, tokens, size, is_key)
         origin, heads = found
-        if (is_query or is_key) and heads.layout == "heads" and self._only_attention_reads(origin.tensor, origins):
+        if (is_query or is_key) and self._only_attention_reads(origin.tensor, origins):
             if rotated := self._before_rotation(origin, heads, samples, tokens, is_query):
                 return rotated
         return self._operand(origin, heads, tokens)
