@@ -1,6 +1,7 @@
 # Each target makes its own virtual environment, and makes it again when pyproject.toml changes.
 PYTHON ?= python3
 PYTEST_FLAGS ?=
+export ORT_DISABLE_TELEMETRY ?= 1
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 

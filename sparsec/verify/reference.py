@@ -58,6 +58,7 @@ class Reference:
 
 
 def _session(source: Source, patch: onnx.ModelProto) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # compiling must not report to anyone
     import onnxruntime  # here, since a missing or broken one only means that verification cannot run
 
     options = onnxruntime.SessionOptions()
