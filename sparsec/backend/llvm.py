@@ -18,12 +18,16 @@ Pass = tvm.transform.Pass
 def compile_kernel(function: tirx.PrimFunc, cpu: Cpu) -> bytes:
     """One object a function: TVM promises LLVM that distinct buffers never alias, which inlining would make false."""
     target = llvm_target(cpu)
+    return cached((functions.fingerprint(function), str(target), *_recipe()), lambda: _kernel(function, target, "o"))
 
-    def make() -> bytes:
-        passes = _block_passes() if functions.takes_buffers(function) else _raw_passes()
-        return compile_functions({str(function.attrs["global_symbol"]): function}, target, passes)
 
-    return cached((functions.fingerprint(function), str(target), *_recipe()), make)
+def assembly(function: tirx.PrimFunc, cpu: Cpu) -> str:
+    return _kernel(function, llvm_target(cpu), "s").decode()
+
+
+def _kernel(function: tirx.PrimFunc, target: tvm.target.Target, kind: str) -> bytes:
+    passes = _block_passes() if functions.takes_buffers(function) else _raw_passes()
+    return compile_functions({str(function.attrs["global_symbol"]): function}, target, passes, kind)
 
 
 def compile_host(host: Mapping[str, tirx.PrimFunc], cpu: Cpu) -> bytes:
@@ -31,12 +35,15 @@ def compile_host(host: Mapping[str, tirx.PrimFunc], cpu: Cpu) -> bytes:
     return compile_functions(host, llvm_target(cpu, optimisation=0), [])
 
 
-def compile_functions(named: Mapping[str, tirx.PrimFunc], target: tvm.target.Target, passes: Sequence[Pass]) -> bytes:
+def compile_functions(
+    named: Mapping[str, tirx.PrimFunc], target: tvm.target.Target, passes: Sequence[Pass], kind: str = "o"
+) -> bytes:
+    """An object file, or assembly for the kind "s"."""
     module = tvm.IRModule({name: function.with_attr("target", target) for name, function in named.items()})
     for step in (*passes, tirx.transform.LowerTVMBuiltin(), tirx.transform.LowerIntrin()):
         module = step(module)
-    with tempfile.NamedTemporaryFile(prefix="sparsec-", suffix=".o") as file:
-        tvm.get_global_func("target.build.llvm")(module, target).write_to_file(file.name, "o")
+    with tempfile.NamedTemporaryFile(prefix="sparsec-", suffix=f".{kind}") as file:
+        tvm.get_global_func("target.build.llvm")(module, target).write_to_file(file.name, kind)
         return file.read()
 
 

@@ -33,6 +33,9 @@ class CpuTarget:
         self.host = cpu
 
     def compile(self, kernels: Mapping[str, tirx.PrimFunc], dump: Path | None) -> list[bytes]:
+        if dump:
+            for symbol, kernel in kernels.items():
+                (dump / f"{symbol}.s").write_text(llvm.assembly(kernel, self.host))
         objects = []
         workers = ThreadPoolExecutor(min(hardware.usable_cores(), _MOST_COMPILERS))
         try:

@@ -19,7 +19,7 @@ from sparsec.runtime.sparse import as_sparse_input
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One kernel of a timed call, in seconds since the call's first kernel began."""
+    """One kernel of a timed call, in seconds since the call's first kernel began. A loop's runs of it add up."""
 
     symbol: str
     layers: tuple[str, ...]
@@ -73,13 +73,16 @@ class Module:
         return [replace(port, shape=list(port.shape)) for port in self._outputs]
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any] | None = None,
+        run_options: object = None,
     ) -> list[np.ndarray]:
         """The named outputs, or all of them, as arrays that the caller owns. `run_options` is ignored."""
+        if input_feed is None or not (output_names is None or isinstance(output_names, list | tuple)):
+            raise InputError("run takes a list of output names, or None, and then a dict of inputs")
         if not output_names:
             return self._call(input_feed, None)
-        if isinstance(output_names, str | Mapping):
-            raise InputError("run takes a list of output names, or None, and then a dict of inputs")
         if unknown := [name for name in output_names if not isinstance(name, str) or name not in self._positions]:
             raise tensors.unknown_name("output", unknown[0], self._positions)
         outputs = self._call(input_feed, None)

@@ -68,20 +68,24 @@ int64_t sparsec_read(const void* from, int64_t bytes) {
   return value;
 }
 
+/* Whether a loop may take another step. */
 int64_t sparsec_running(void) { return current.frame->status == OK; }
 
 /* Whether to run the next kernel. */
 int64_t sparsec_begin(int64_t kernel, int64_t result_bytes) {
   Frame* frame = current.frame;
   if (frame->status != OK || result_bytes == 0) return 0;
-  if (frame->marks) frame->marks[2 * kernel] = device_clock(frame);
+  if (frame->marks) frame->kernel_began = device_clock(frame);
   return 1;
 }
 
 int64_t sparsec_end(int64_t kernel, int result) {
   Frame* frame = current.frame;
   if (result != 0) fail(frame, DEVICE_FAULT, "kernel %" PRId64 " failed", kernel);
-  if (frame->marks) frame->marks[2 * kernel + 1] = device_clock(frame);
+  if (!frame->marks) return 0;
+  double* mark = &frame->marks[2 * kernel];
+  if (mark[1] == 0) mark[0] = mark[1] = frame->kernel_began; /* in a loop, later runs only add their time */
+  mark[1] += device_clock(frame) - frame->kernel_began;
   return 0;
 }
 

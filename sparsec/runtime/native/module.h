@@ -57,6 +57,7 @@ struct Frame {
   void** outputs; /* the caller's, if the call succeeds */
   Scratch scratch;
   double* marks; /* the start and end of each kernel, when the call is timed */
+  double kernel_began;
   _Atomic Status status;
   char message[MESSAGE_BYTES];
   void* device; /* the device file's own state */

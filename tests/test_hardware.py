@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import pytest
+
+from sparsec import OptionError, hardware
+
+
+def test_every_required_feature_can_be_detected():
+    c_table = (Path(hardware.__file__).parent / "runtime/standalone/loader/machine.c").read_text()
+    for feature in {feature for cpu in hardware.CPUS.values() for feature in cpu.features}:
+        assert feature in hardware.X86_FEATURES | hardware.ARM_FEATURES
+        assert f'"{feature}"' in c_table
+
+
+def test_features_are_those_that_the_kernel_lists():
+    known = hardware.X86_FEATURES.keys() | hardware.ARM_FEATURES.keys()
+    assert hardware.host_features() & known == known & set(Path("/proc/cpuinfo").read_text().split())
+
+
+def test_variants_come_fastest_first():
+    assert [cpu.arch for cpu in hardware.find_cpus("x86-64-v2, x86-64-v4,x86-64-v2")] == ["x86-64-v4", "x86-64-v2"]
+    with pytest.raises(OptionError, match="both x86 and Arm"):
+        hardware.find_cpus("x86-64-v3,aarch64")
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quotas"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/", {"cpu.max": "250000 100000"}, [2]),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "300000 100000"}, [8, 3]),
+        ("0::/not/mounted/here", {"cpu.max": "50000 100000"}, [0]),
+        ("3:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "400000", "cpu/a/cpu.cfs_period_us": "100000"}, [4]),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+        ("4:cpuset:/", {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_container_quotas(tmp_path, groups, files, quotas):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(hardware.cgroup_quotas(tmp_path)) == quotas
+
+
+def test_a_quota_under_one_core_still_gives_one_thread(monkeypatch):
+    monkeypatch.setattr(hardware, "cgroup_quotas", lambda: [0])
+    assert hardware.thread_count(None) == 1
