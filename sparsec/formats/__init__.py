@@ -3,7 +3,11 @@
 from sparsec.formats.bsr import Bsr
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
+from sparsec.formats.ell import Ell
 from sparsec.formats.format import Format
+from sparsec.formats.hyb import Hyb
+from sparsec.formats.n_of_m import NOfM
+from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.base import RowFormat
 from sparsec.formats.rows.columns import BitmaskColumns, Csc, DenseColumns
 from sparsec.formats.rows.gathered import Gathered, Switched
@@ -13,6 +17,7 @@ from sparsec.hardware import CPUS, Cpu
 __all__ = ["Format", "cpu_formats", "format_names", "row_formats"]
 
 _FEATURE_BYTES = 256  # one feature of a token panel
+_GROUPS = ((1, 4), (2, 4), (1, 8), (2, 8), (4, 8), (2, 16), (4, 16), (8, 16))
 
 
 def cpu_formats(cpu: Cpu) -> tuple[Format, ...]:
@@ -28,6 +33,11 @@ def cpu_formats(cpu: Cpu) -> tuple[Format, ...]:
         Bsr(block=(1, 4), height=height, tile=tile),
         *(Bsr(block=block, tile=240) for block in ((2, 1), (2, 2))),
         *(Bsr(block=block, tile=512) for block in ((4, 1), (4, 4))),
+        *(RegisterTiles(height=rows, tile=tile) for rows in (2, 4)),
+        Ell(height=height, tile=tile),
+        *(Ell(block=block, tile=240) for block in ((4, 1), (4, 4))),
+        Hyb(height=height, tile=tile),
+        *(NOfM(n=n, m=m, height=height, tile=tile) for n, m in _GROUPS),
     )
 
 

@@ -33,13 +33,18 @@ class Pattern:
         return 1 - self.nonzeros / size if size else 0.0
 
     @property
+    def live_density(self) -> float:
+        """The share of non-zeros, leaving out the rows and columns that are empty."""
+        return self.nonzeros / max((self.rows - self.empty_rows) * (self.columns - self.empty_columns), 1)
+
+    @property
     def kind(self) -> str:
         """The structure in a word or two: "dense", "channel", "block 4x4", "2:4", "unstructured" or "empty"."""
         if not self.nonzeros:
             return "empty"
         if self.sparsity < 1 - _FULL_ENOUGH:
             return "dense"
-        if self.nonzeros >= _FULL_ENOUGH * (self.rows - self.empty_rows) * (self.columns - self.empty_columns):
+        if self.live_density >= _FULL_ENOUGH:
             return "channel"
         full = [shape for shape, fill in self.block_fill.items() if 1 - fill <= self.sparsity * (1 - _FULL_ENOUGH)]
         if full:

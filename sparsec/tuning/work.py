@@ -2,13 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sparsec.formats import Format
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
+from sparsec.formats.ell import Ell
+from sparsec.formats.hyb import Hyb
+from sparsec.formats.n_of_m import NOfM
+from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.base import RowFormat, padded_rows
 from sparsec.formats.rows.columns import BitmaskColumns, Csc
 from sparsec.formats.rows.gathered import Gathered, Switched
@@ -102,7 +106,38 @@ def _sliced(format: Sliced, pattern: Pattern) -> Walk:
     return Walk(format.values(pattern), blocks * wide, blocks, segments * tall, loops, rows, tall, format.tile)
 
 
-_WALKS: dict[type[Format], Any] = {Dense: _dense, Csr: _csr, Sliced: _sliced}
+def _ell(format: Ell, pattern: Pattern) -> Walk:
+    (tall, wide), slots, passes = format.block, format.slots(pattern), format.passes(pattern)
+    loops, rows = passes / format.height, format.height * tall
+    return Walk(format.values(pattern), slots * wide, slots, passes * tall, loops, rows, tall, format.tile)
+
+
+def _hyb(format: Hyb, pattern: Pattern) -> Walk:
+    slots = format.values(pattern)
+    passes = format.head.passes(pattern) + format.tail_segments(pattern)
+    return Walk(slots, slots, slots, passes, passes / format.height, format.height, 1, format.tile)
+
+
+def _n_of_m(format: NOfM, pattern: Pattern) -> Walk:
+    slots, passes = format.values(pattern), pattern.rows * math.ceil(pattern.columns / format.tile)
+    return Walk(slots, slots, slots, passes, passes / format.height, format.height, 1, format.tile)
+
+
+def _register_tiles(format: RegisterTiles, pattern: Pattern) -> Walk:
+    loads, passes, height = format.loads(pattern), format.segments(pattern), format.height
+    surprises = passes * (height - 1) / height * (1 - pattern.live_density)
+    return Walk(format.values(pattern), loads, loads, passes, passes, height, height, format.tile, surprises)
+
+
+_WALKS: dict[type[Format], Callable[[Any, Pattern], Walk]] = {
+    Csr: _csr,
+    Dense: _dense,
+    Ell: _ell,
+    Hyb: _hyb,
+    NOfM: _n_of_m,
+    RegisterTiles: _register_tiles,
+    Sliced: _sliced,
+}
 
 
 def _row_work(format: RowFormat, pattern: Pattern, tokens: int, cpu: Cpu, value_bytes: int, density: float) -> Work:

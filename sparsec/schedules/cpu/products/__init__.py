@@ -8,17 +8,25 @@ from tvm import tirx
 
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
+from sparsec.formats.ell import Ell
 from sparsec.formats.format import Format
+from sparsec.formats.hyb import Hyb
+from sparsec.formats.n_of_m import NOfM
+from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.sliced import Sliced
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.panels import for_width
-from sparsec.schedules.cpu.products import csr, dense, sliced
+from sparsec.schedules.cpu.products import csr, dense, ell, n_of_m, register_tiles, sliced
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.tir import function
 
-_ROUTINES: dict[type[Format], Callable[[Any, Operands], None]] = {
+_ROUTINES: dict[type[Format], Callable[[Any, Operands], object]] = {
     Csr: csr.multiply,
     Dense: dense.multiply,
+    Ell: ell.multiply,
+    Hyb: ell.multiply_hybrid,
+    NOfM: n_of_m.multiply,
+    RegisterTiles: register_tiles.multiply,
     Sliced: sliced.multiply,
 }
 

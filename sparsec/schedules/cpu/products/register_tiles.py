@@ -1,0 +1,43 @@
+"""The product for register tiles."""
+
+from sparsec.formats.register_tiles import RegisterTiles
+from sparsec.schedules.cpu.panels import LINE, PANEL, register_groups
+from sparsec.schedules.cpu.products.operands import Operands
+from sparsec.schedules.cpu.products.tile import Tile, most_vectors
+from sparsec.schedules.tir import Register, index, let, loop, prefetch, view
+
+_TEAMS_AHEAD = 1  # matching makes the order of the rows one that the processor cannot guess
+
+
+def multiply(format: RegisterTiles, on: Operands) -> None:
+    tiles, rows, lengths, columns, values = on.arrays
+    height, lanes = format.height, on.cpu.lanes
+    next_team, next_column, next_value = (Register(index(0)) for _ in range(3))
+    with loop(tiles[0]) as number:
+        x = view(on.x + index(tiles[2 * number + 1]) * PANEL)
+        first = let(next_team.get())
+        next_team.add(index(tiles[2 * number + 2]))
+        with loop(first, let(next_team.get())) as team:
+            members = [let(index(rows[team * height + member])) for member in range(height)]
+            loops = []
+            for at, subsets in enumerate(format.subsets):
+                steps = let(index(lengths[team * height + at]))
+                loops.append((subsets, steps, columns + let(next_column.get()), values + let(next_value.get())))
+                next_column.add(steps * len(subsets))
+                next_value.add(steps * len(subsets) * len(subsets[0]))
+
+            for member in range(height):
+                prefetch(x + format.tile * PANEL + ((team - first) * height + member) * LINE)
+                ahead = view(on.y + index(rows[(team + _TEAMS_AHEAD) * height + member]) * PANEL)
+                for token in range(0, on.vectors * lanes, LINE):
+                    prefetch(ahead + token)
+
+            for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height, height), lanes):
+                tile = Tile([on.y + row * PANEL + token for row in members], vectors, lanes)
+                for subsets, steps, own_columns, own_values in loops:
+                    with loop(steps) as step:
+                        for at, subset in enumerate(subsets):
+                            entry = step * len(subsets) + at
+                            source = view(x + token + index(own_columns[entry]) * PANEL)
+                            tile.multiply_add(source, subset, own_values + entry * len(subset))
+                tile.store()

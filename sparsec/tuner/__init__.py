@@ -1,0 +1,1 @@
+"""Choose formats by building each layer on its own and timing it."""
