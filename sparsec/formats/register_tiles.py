@@ -86,7 +86,9 @@ class RegisterTiles(Tiled):
         # Both sides sorted by team and mask: the first slots of each run take the entries, and the rest are padding.
         keys, slot_keys = entries[0] << self.height | entries[1], teams << self.height | masks
         by_key = np.argsort(slot_keys, kind="stable")
-        filled = by_key[ranks(np.bincount(slot_keys)) < np.bincount(keys, minlength=len(rows) << self.height)[slot_keys[by_key]]]
+        filled = by_key[
+            ranks(np.bincount(slot_keys)) < np.bincount(keys, minlength=len(rows) << self.height)[slot_keys[by_key]]
+        ]
         columns = used.argmax(axis=1)[rows[teams, np.log2(masks).astype(int)]]
         columns[filled] = entries[2, np.argsort(keys, kind="stable")]
         real = np.zeros(len(masks), bool)

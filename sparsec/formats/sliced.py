@@ -63,7 +63,9 @@ class Sliced(Tiled):
         counted = ~np.repeat(repeated, lengths, axis=0).ravel()
         first_rows = np.repeat(members, lengths, axis=0).ravel()[counted]
         first_columns = (np.repeat(tile_starts, lengths.astype(np.int64) * self.height) + columns)[counted]
-        return self.scattered(first_rows, first_columns, values.reshape(len(counted), math.prod(self.block))[counted], shape)
+        return self.scattered(
+            first_rows, first_columns, values.reshape(len(counted), math.prod(self.block))[counted], shape
+        )
 
     def _slices(self, counts: np.ndarray, tiles: int) -> tuple[np.ndarray, np.ndarray]:
         """The segments that make up each slice, and the number of slices in each tile."""

@@ -63,7 +63,9 @@ class Tiled(Format):
     def first_rows(self, block_rows: np.ndarray, rows: int) -> np.ndarray:
         return np.minimum(block_rows * self.block[0], rows - self.block[0])
 
-    def scattered(self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    def scattered(
+        self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> np.ndarray:
         """The sum of the blocks that start at these places."""
         blocks, weight = values.reshape(-1, self.block[1], self.block[0]), np.zeros(shape, np.float32)
         for row, column in np.ndindex(self.block):

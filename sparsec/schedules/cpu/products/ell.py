@@ -23,7 +23,7 @@ def multiply(format: Ell, on: Operands) -> Expr:
             begin = let(next_step.get())
             next_step.add(width)
             for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height * tall, tall), lanes):
-                tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, lanes)
+                tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, on.cpu)
                 with loop(width) as step:
                     for member in range(height):
                         entry = (begin + step) * height + member

@@ -20,7 +20,7 @@ def multiply(format: NOfM, on: Operands) -> None:
             for member in range(height):
                 prefetch(on.x + (start + format.tile) * PANEL + (first + member) * LINE)
             for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height, 1), lanes):
-                tile = Tile([on.y + row * PANEL + token for row in members], vectors, lanes)
+                tile = Tile([on.y + row * PANEL + token for row in members], vectors, on.cpu)
                 with loop(groups) as group:
                     x, at = on.x + let((start + group * format.m) * PANEL + token), let((begin + group) * height)
                     own = [let(index(words[at + member])) for member in range(height)]

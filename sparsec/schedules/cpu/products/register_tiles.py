@@ -33,7 +33,7 @@ def multiply(format: RegisterTiles, on: Operands) -> None:
                     prefetch(ahead + token)
 
             for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height, height), lanes):
-                tile = Tile([on.y + row * PANEL + token for row in members], vectors, lanes)
+                tile = Tile([on.y + row * PANEL + token for row in members], vectors, on.cpu)
                 for subsets, steps, own_columns, own_values in loops:
                     with loop(steps) as step:
                         for at, subset in enumerate(subsets):

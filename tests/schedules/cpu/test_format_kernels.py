@@ -1,0 +1,92 @@
+"""Each format's kernel against numpy, at the edges of its tiles, with the tile shapes of every processor."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sparsec.epilogues import Bias
+from sparsec.formats import cpu_formats, row_formats
+from sparsec.formats.rows.gathered import Switched
+from sparsec.hardware import CPUS, host_cpu
+from sparsec.ops import Linear
+from sparsec.options import Options
+from sparsec.plan import Origin
+from sparsec.sparsity.matrix import Matrix
+from sparsec.tuner.trial import Task, build_trial
+from tests.matrices import scattered, weights_for
+from tests.modules import run_emulated
+
+HOST = host_cpu()
+WIDE = replace(HOST, lanes=16, registers=32)  # AVX-512's tiles, in this machine's instructions
+NEON = CPUS["aarch64"]
+
+
+def one_of_each(formats):
+    """N:M has a word of one, two or four bytes; the other sizes add nothing."""
+    return [format for format in formats if getattr(format, "n", None) in (None, getattr(format, "m", 0) // 2)]
+
+
+def cases(formats_of):
+    return [
+        pytest.param(cpu, format, id=f"{label}-{format}")
+        for label, cpu in (("host", HOST), ("wide", WIDE))
+        for format in one_of_each(formats_of(cpu))
+    ]
+
+
+def build(format, cpu, weight, tokens, stored="float32"):
+    bias = np.arange(len(weight), dtype=np.float32) / len(weight)
+    origin = Origin("layer", "MatMul", weight.shape, 0, 0)
+    layer = Linear(origin=origin, weight=Matrix(weight), epilogue=(Bias(bias),), stored=stored)
+    task = Task(layer, [(tokens, weight.shape[1])], (tokens, len(weight)))
+    return build_trial(task, format, Options(threads=2), cpu), lambda x: x.astype(float) @ weight.T + bias
+
+
+def check(format, cpu, weight, tokens, zeros=0.0, stored="float32"):
+    module, reference = build(format, cpu, weight, tokens, stored)
+    x = scattered(np.random.default_rng(tokens), tokens, weight.shape[1], zeros)
+    feed = {"input0": x}
+    (got,) = run_emulated(module, feed)[0] if cpu is NEON else module.with_threads(2).run(None, feed)
+    np.testing.assert_allclose(got, reference(x), atol=2e-4, err_msg=f"{weight.shape}, {tokens} tokens")
+
+
+@pytest.mark.parametrize(("cpu", "format"), cases(cpu_formats))
+def test_panel_kernels(cpu, format):
+    tile = getattr(format, "tile", 128)
+    weights = list(weights_for(format, np.random.default_rng(0), [(5, tile - 1), (16, tile), (67, 2 * tile + 1)]))
+    for weight in weights[::4] + weights[-3:][::2]:
+        check(format, cpu, weight, 67)
+
+
+@pytest.mark.parametrize(("cpu", "format"), cases(lambda cpu: row_formats(cpu, 2)[:6]))
+def test_few_token_kernels(cpu, format):
+    weights = list(weights_for(format, np.random.default_rng(0), [(1, 3), (33, 65), (1100, 131)]))
+    for number, tokens in ((0, 1), (4, 197), (7, 1), (8, 1), (9, 3)):
+        check(format, cpu, weights[number], tokens, zeros=0.5)
+
+
+@pytest.mark.parametrize("format", one_of_each((*cpu_formats(NEON), *row_formats(NEON, 2)[:5])), ids=repr)
+def test_neon(format):
+    weight = next(weights_for(format, np.random.default_rng(0), [(37, 261)]))
+    check(format, NEON, weight, 67 if format.layout == "panels" else 1)
+
+
+@pytest.mark.parametrize("zeros", [0, 0.6, 0.8, 1])
+def test_the_switch_on_the_input_density_gives_the_same_answer_on_both_sides(zeros):
+    check(Switched(), HOST, scattered(np.random.default_rng(0), 100, 300, 0.9), 1, zeros)
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("format", row_formats(HOST, 2)[:5], ids=repr)
+def test_few_token_kernels_read_narrow_weights(format, stored):
+    check(format, HOST, np.round(3 * scattered(np.random.default_rng(0), 70, 90, 0.6)), 1, stored=stored)
+
+
+@pytest.mark.parametrize("format", row_formats(HOST, 2)[:5], ids=repr)
+def test_a_nan_weight_shows_even_when_its_input_is_zero(format):
+    weight = scattered(np.random.default_rng(0), 40, 50, 0.7)
+    weight[3, 7] = np.nan
+    module, _ = build(format, HOST, weight, 1)
+    (got,) = module.run(None, {"input0": np.zeros((1, 50), np.float32)})
+    assert np.flatnonzero(np.isnan(got)).tolist() == [3]
