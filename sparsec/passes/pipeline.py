@@ -15,8 +15,10 @@ from sparsec.passes.expand_roundings import expand_roundings
 from sparsec.passes.find_integer_layers import find_integer_layers
 from sparsec.passes.fuse_epilogues import fuse_epilogues
 from sparsec.passes.graph import values_of
+from sparsec.passes.images.channels import remove_channels
 from sparsec.passes.images.lower import lower_images
 from sparsec.passes.images.select import select_convolutions
+from sparsec.passes.images.simplify import simplify_convolutions
 from sparsec.passes.lower_attention import lower_attention
 from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
@@ -39,6 +41,8 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         *([fuse_attention(), relax.transform.EliminateCommonSubexpr()] if options.fuse else []),
         relax.transform.CanonicalizeBindings(),
         fuse_epilogues(options),
+        remove_channels(),
+        simplify_convolutions(),
         narrow_weights(options),
         detect_sparsity(),
         select_formats(options, device),

@@ -214,6 +214,9 @@ def padded(
     if is_constant(value) and is_constant(filler) and fixed and math.prod(result) <= LARGEST_FOLDED:
         extra = {"constant_values": dense(filler)} if mode == "constant" else {}
         return np.pad(dense(value), list(zip(before, after, strict=True)), mode, **extra)  # type: ignore[call-overload]
+    if fixed and mode == "constant" and is_constant(filler) and filler.dtype == np.float32 and not dense(filler).any():
+        widths = [size for pair in zip(before, after, strict=True) for size in pair]  # a convolution can absorb these
+        return graph.conform(graph.emit(relax.op.nn.pad(graph.tensor(value), widths)), result)
 
     def element(index: list[tirx.Expr], source: te.Tensor, filler: te.Tensor, before: list[Size]) -> tirx.Expr:
         inside = []

@@ -16,6 +16,8 @@ from sparsec.passes.shapes import simplified
 from sparsec.schedules.cpu.images.sizes import Sizes
 from sparsec.schedules.tir import index
 
+POOLS = ("nn.max_pool1d", "nn.max_pool2d", "nn.avg_pool1d", "nn.avg_pool2d")
+
 _USUAL_SIDE, _USUAL_LENGTH = 224, 4096  # what a dynamic image, or a dynamic signal, is planned for
 
 

@@ -16,15 +16,13 @@ from sparsec.ir import Size
 from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.images.geometry import Geometry, convolution_geometry, geometry_of, leading_pads
+from sparsec.passes.images.geometry import POOLS, Geometry, convolution_geometry, geometry_of, leading_pads
 from sparsec.passes.lower_panels import bind_kernel
 from sparsec.passes.shapes import is_float_tensor
 from sparsec.schedules.cpu.images.convolution import convolution_kernel
 from sparsec.schedules.cpu.images.direct import direct_kernel
 from sparsec.schedules.cpu.images.stencil import Stencil, can_slide, stencil_kernel
 from sparsec.tuning.convolution import band_rows, tile_count
-
-POOLS = ("nn.max_pool1d", "nn.max_pool2d", "nn.avg_pool1d", "nn.avg_pool2d")
 
 _TILES_TO_BALANCE = 8  # with so many for each thread, one more or less does not matter
 
