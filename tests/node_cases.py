@@ -16,7 +16,7 @@ import sparsec
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
 
 # Expected values of half-precision cases were rounded at every step, and sparsec rounds once.
-_LEAST_TOLERANCES = {"float16": (4e-3, 1e-3), "bfloat16": (3e-2, 8e-3), "float32": (0, 1e-6)}
+_LEAST_TOLERANCES = {"float16": (4e-3, 1e-3), "bfloat16": (3e-2, 8e-3)}
 
 
 @cache

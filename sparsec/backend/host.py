@@ -17,6 +17,7 @@ from sparsec.backend.weights import Weights
 from sparsec.errors import UnsupportedError
 from sparsec.ir import Size
 from sparsec.ops.loops import Loop, LoopEnd, LoopSteps, LoopValue
+from sparsec.ops.sizes import Computed
 from sparsec.runtime.manifest import Kernel, Port
 from sparsec.schedules.tir import Expr, index
 
@@ -140,6 +141,8 @@ class _Translator:
             return results
         if spec := ir.spec_of(call, Loop | LoopEnd | LoopSteps | LoopValue):
             return self._control.loop_part(spec, [self._evaluate(argument) for argument in ir.arguments_of(call)])
+        if ir.spec_of(call, Computed):
+            return self._evaluate(ir.arguments_of(call)[0])
         if name == "call_tir":
             return self._call_tir(call)
         if name in VIEWS:

@@ -31,7 +31,7 @@ def spread(graph: Graph, axes: Sequence[Size], entries: Sequence[Size], defaults
     result = list(defaults)
     for axis, entry in zip(normalised(graph, axes, len(defaults)), entries, strict=True):
         result = [choose(equal(axis, position), entry, other) for position, other in enumerate(result)]
-    return result
+    return [graph.shorten(size) for size in result]
 
 
 def without_flagged(shape: Sequence[Size], flags: Sequence[Condition], count: int) -> list[Size]:

@@ -19,6 +19,7 @@ from sparsec.frontend.sizes import (
     choose,
     equal,
     expression,
+    most,
     product,
     same,
     spell,
@@ -39,6 +40,7 @@ from sparsec.frontend.values import (
     symbolic,
 )
 from sparsec.ir import Size
+from sparsec.ops.sizes import Computed
 from sparsec.sparsity.matrix import Matrix
 
 _LARGEST_READ = 2**40  # leaves room for arithmetic on a size such as Slice's "to the end"
@@ -120,6 +122,8 @@ class Graph:
         current = ir.shape_of(tensor)
         if len(current) == len(shape) and all(map(same, current, shape)):
             return tensor
+        if any(same(size, 0) for size in shape):  # Relax's reshape reads a 0 as "unchanged"
+            return self.emit(relax.op.zeros(relax.ShapeExpr([expression(size) for size in shape]), dtype_of(tensor)))
         return self.emit(relax.op.reshape(tensor, relax.ShapeExpr([expression(size) for size in shape])))
 
     def expect(self, value: Value, shape: Sequence[Size], what: str) -> relax.Expr:
@@ -255,6 +259,14 @@ class Graph:
         """Simplify sizes that are never negative, and name long measured ones so that they cannot keep growing."""
         return [self._name(size) for size in map(self.facts.simplify, shape)]
 
+    def shorten(self, size: Size) -> Size:
+        """`settle` for one size, which may be negative."""
+        size = self.facts.simplify(size)
+        if not self.facts.is_measured(size) or (isinstance(size, tirx.Sub) and _are_variables(size.a, size.b)):
+            return size
+        above, below = self.settle([most(size, 0), most(-size, 0)])
+        return self.facts.simplify(above - below)
+
     @contextmanager
     def branch(self, skipped: Condition) -> Iterator[Branch]:
         """Collect what is emitted apart from the rest. The caller sets the branch's result."""
@@ -276,7 +288,8 @@ class Graph:
 
         def bind(size: Size) -> tirx.Var:
             variable = self.facts.variable("measured", measured=True)
-            self.builder.match_cast(relax.ShapeExpr([size]), relax.ShapeType([variable]))
+            computed = self.emit(ir.call(Computed(), [relax.ShapeExpr([size])], relax.ShapeType(ndim=1)))
+            self.builder.match_cast(computed, relax.ShapeType([variable]))
             return variable
 
         return self.facts.simplify(self._once(self.facts.key(size), size, bind))
@@ -334,6 +347,10 @@ class Graph:
         if key not in self._emitted:
             self._emitted[key] = subject, make(subject)  # holding the subject keeps its id from being reused
         return self._emitted[key][1]
+
+
+def _are_variables(*sizes: Size) -> bool:
+    return all(isinstance(size, tirx.Var) for size in sizes)
 
 
 def broadcast_entry(tensor: te.Tensor, index: Sequence[tirx.Expr]) -> tirx.Expr:

@@ -106,7 +106,7 @@ class Scope:
         body = functions.expand(node)
         if body is None:
             raise UnsupportedError("is not supported in this form")
-        inner = Scope(self.graph, {**self.opsets, **body.opsets}, body.arguments, node)
+        inner = Scope(self.graph, {**self.opsets, **body.opsets}, ChainMap(body.arguments, self.values), node)
         inner._stored_names = {
             formal: self.stored_name(actual) for formal, actual in zip(body.inputs, node.proto.input, strict=False)
         }

@@ -29,6 +29,7 @@ from sparsec.passes.quantise_panels import quantise_panels
 from sparsec.passes.report_balance import report_balance
 from sparsec.passes.select_formats import select_formats
 from sparsec.plan import LayerPlan
+from sparsec.schedules.cpu.default.library import cpu_library
 
 
 def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
@@ -64,7 +65,7 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         lower_panels(options, device),
         lower_rows(device),
         lower_images(options, device),
-        *remainder_passes(device),
+        *remainder_passes(cpu_library(device)),
     ]
 
 

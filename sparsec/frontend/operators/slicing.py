@@ -31,7 +31,7 @@ from sparsec.ir import Size
 def cut(graph: Graph, value: Value, starts: Sequence[Size], lengths: Sequence[Size], steps: Sequence[Size]) -> Value:
     """A strided part that is known to lie inside the value. Each argument has an entry for every axis."""
     shape, lengths = graph.shape(value), graph.settle(lengths)
-    starts, steps = ([graph.facts.simplify(size) for size in sizes] for sizes in (starts, steps))
+    starts, steps = ([graph.shorten(size) for size in sizes] for sizes in (starts, steps))
     axes = [i for i, size in enumerate(shape) if not (same(lengths[i], size) and same(steps[i], 1))]
     if not axes:
         return value
@@ -102,7 +102,7 @@ def _position(graph: Graph, index: Size, size: Size, lowest: Size, highest: Size
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= LARGEST:
         return graph.facts.simplify(highest if index > 0 else least(lowest, highest))
     index = choose(graph.facts.decide(index < 0), index + size, index)
-    return graph.facts.simplify(least(most(index, lowest), highest))
+    return graph.shorten(least(most(index, lowest), highest))
 
 
 @operator("Split")

@@ -1,9 +1,9 @@
-"""Norms in terms of simpler operators, where TVM's own forms lose precision or use batch statistics."""
+"""Operators in terms of simpler ones, where TVM's own forms lose precision, print or use batch statistics."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 
 from sparsec import ir
 from sparsec.passes.remainder.library import is_row_operation
@@ -51,6 +51,20 @@ def _variance(site: Site, call: relax.Call) -> relax.Expr:
     return op.mean(op.multiply(centred, centred), axes, keepdims=call.attrs.keepdims)
 
 
+def _power(site: Site, call: relax.Call) -> relax.Expr | None:
+    """TVM's own form prints a warning for a fixed exponent of 3 or more."""
+    x, exponent = call.args[0], ir.array_of(call.args[1])
+    if exponent is None or exponent.ndim:
+        return None
+    dtype = ir.dtype_of(x)
+
+    def power(x: te.Tensor) -> te.Tensor:
+        fixed = tirx.const(exponent.item(), dtype)
+        return te.compute(x.shape, lambda *at: tirx.call_intrin(dtype, "tirx.pow", x(*at), fixed), name="power")
+
+    return site.builder.call_te(power, x)
+
+
 def _standardise(site: Site, x: relax.Expr, axes: list[int], epsilon: float) -> relax.Expr:
     centred = site.emit(op.subtract(x, op.mean(x, axes, keepdims=True)))
     variance = op.mean(op.multiply(centred, centred), axes, keepdims=True)
@@ -80,4 +94,5 @@ RULES: dict[str, Rule] = {
     "nn.instance_norm": _instance_norm,
     "nn.group_norm": _group_norm,
     "variance": _variance,
+    "power": _power,
 }

@@ -10,15 +10,16 @@ from tvm.ir.transform import Pass, PassContext, module_pass
 
 from sparsec import ir
 from sparsec.passes.remainder.rewriter import Emitter, rebind
-from sparsec.schedules.cpu.default import formula, loops
+from sparsec.schedules.cpu.default import formula
 from sparsec.schedules.cpu.default.formula import Block, Tensor
+from sparsec.schedules.cpu.default.library import Library
 
 _LONGEST_CHAIN = 24  # bounds the size of a kernel, and the recursion that generates it
 
 
-def fuse_loops() -> Pass:
+def fuse_loops(kernels: Library) -> Pass:
     def run(module: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        fuser = _Fuser(module)
+        fuser = _Fuser(module, kernels)
         return fuser.emitter.finish(fuser.visit_expr(module["main"]))
 
     return module_pass(run, opt_level=0, name="FuseLoops")
@@ -26,9 +27,10 @@ def fuse_loops() -> Pass:
 
 @relax.expr_functor.mutator
 class _Fuser(relax.PyExprMutator):
-    def __init__(self, module: tvm.IRModule) -> None:
+    def __init__(self, module: tvm.IRModule, kernels: Library) -> None:
         super().__init__(module)
         self.module = module
+        self.kernels = kernels
         self.emitter = Emitter(self.builder_)
         self.blocks = {
             name: formula.read_blocks(function)
@@ -92,7 +94,7 @@ class _Fuser(relax.PyExprMutator):
 
     def _kernel(self, tensor: Tensor) -> relax.Expr:
         self._store_costly_operands(tensor)
-        scheduled = loops.schedule(tensor)
+        scheduled = self.kernels.loops(tensor)
         return self.emitter.kernel(
             scheduled.function, scheduled.arguments, relax.TensorType(tensor.shape, tensor.dtype)
         )

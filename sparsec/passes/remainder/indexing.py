@@ -9,7 +9,6 @@ from tvm import relax, te
 from sparsec import ir
 from sparsec.ir import Size
 from sparsec.passes.remainder.rewriter import Rule, Site
-from sparsec.schedules.cpu.default import indexing
 
 
 def _checked(site: Site, indices: relax.Expr, limits: Sequence[Size]) -> relax.Expr:
@@ -25,7 +24,7 @@ def _checked(site: Site, indices: relax.Expr, limits: Sequence[Size]) -> relax.E
     if len(limits) == 1 and isinstance(limits[0], int):
         message += f", whose axis has {limits[0]} entries"
     shape = ir.shape_of(indices)
-    kernel = indexing.check_indices(ir.dtype_of(indices), len(limits), message)
+    kernel = site.kernels.check_indices(ir.dtype_of(indices), len(limits), message)
     count = prod(shape if len(limits) == 1 else shape[:-1])
     return site.emit(site.kernel(kernel, [indices, count, *limits], relax.TensorType(shape, "int64")))
 
@@ -74,7 +73,7 @@ def _scatter_elements(site: Site, call: relax.Call) -> relax.Expr:
     data, indices, updates = call.args
     shape = ir.shape_of(data)
     axis = call.attrs.axis % len(shape)
-    kernel = indexing.scatter_elements(len(shape), axis, ir.dtype_of(data), str(call.attrs.reduction))
+    kernel = site.kernels.scatter_elements(len(shape), axis, ir.dtype_of(data), str(call.attrs.reduction))
     checked = _checked(site, indices, [shape[axis]])
     return site.kernel(kernel, [data, checked, updates, *shape, *ir.shape_of(indices)], call.ty)
 
@@ -82,7 +81,7 @@ def _scatter_elements(site: Site, call: relax.Call) -> relax.Expr:
 def _scatter_nd(site: Site, call: relax.Call) -> relax.Expr:
     data, indices, updates = call.args
     shape, (*places, axes) = ir.shape_of(data), ir.shape_of(indices)
-    kernel = indexing.scatter_slices(axes, ir.dtype_of(data), str(call.attrs.reduction))
+    kernel = site.kernels.scatter_slices(axes, ir.dtype_of(data), str(call.attrs.reduction))
     checked = _checked(site, indices, shape[:axes])
     return site.kernel(kernel, [data, checked, updates, *shape[:axes], prod(shape[axes:]), prod(places)], call.ty)
 

@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from sparsec import ir
 from sparsec.ir import Size
 from sparsec.passes.remainder.rewriter import Rule, Site
-from sparsec.schedules.cpu.default import matmul, movement, ordering, rows
+from sparsec.schedules.cpu.default import rows
 
 
 def is_row_operation(x: relax.Expr, axes: Sequence[int]) -> bool:
@@ -44,7 +44,7 @@ def _reduction(site: Site, call: relax.Call) -> relax.Expr | None:
     axes = range(x.ty.ndim) if call.attrs.axis is None else list(call.attrs.axis)
     if not axes or not is_row_operation(x, axes):
         return None
-    kernel = rows.reduction(ir.operator_name(call), site.cpu.lanes)
+    kernel = site.kernels.reduction(ir.operator_name(call))
     return site.kernel(kernel, [x, *_as_matrix(x, len(axes))], call.ty)
 
 
@@ -52,13 +52,13 @@ def _softmax(site: Site, call: relax.Call) -> relax.Expr | None:
     x = call.args[0]
     if not is_row_operation(x, [call.attrs.axis]):
         return None
-    kernel = rows.softmax(ir.operator_name(call) == "nn.log_softmax", site.cpu.lanes)
+    kernel = site.kernels.softmax(ir.operator_name(call) == "nn.log_softmax")
     return site.kernel(kernel, [x, *_as_matrix(x, 1)], call.ty)
 
 
 def _layer_norm(site: Site, call: relax.Call) -> relax.Expr:
     (x, gain, shift), attrs = call.args, call.attrs
-    kernel = rows.norm(True, bool(attrs.scale), bool(attrs.center), attrs.epsilon, site.cpu.lanes)
+    kernel = site.kernels.norm(True, bool(attrs.scale), bool(attrs.center), attrs.epsilon)
     parameters = [gain] * bool(attrs.scale) + [shift] * bool(attrs.center)
     return site.kernel(kernel, [x, *parameters, *_as_matrix(x, len(attrs.axes))], call.ty)
 
@@ -67,7 +67,7 @@ def _rms_norm(site: Site, call: relax.Call) -> relax.Expr | None:
     x, gain = call.args
     if not is_row_operation(x, list(call.attrs.axes)):
         return None
-    kernel = rows.norm(False, True, False, call.attrs.epsilon, site.cpu.lanes)
+    kernel = site.kernels.norm(False, True, False, call.attrs.epsilon)
     return site.kernel(kernel, [x, gain, *_as_matrix(x, len(call.attrs.axes))], call.ty)
 
 
@@ -83,7 +83,7 @@ def _matmul(site: Site, call: relax.Call) -> relax.Expr | None:
     extents = ir.shape_of(call)[:rank]
     steps = [_broadcast_strides([1] * (rank + 2 - len(shape)) + shape)[:rank] for shape in (left, right)]
     axes = [size for axis in zip(extents, *steps, strict=True) for size in axis]
-    return site.kernel(matmul.matmul(rank, site.cpu), [a, b, *axes, *left[-2:], right[-1]], call.ty)
+    return site.kernel(site.kernels.matmul(rank), [a, b, *axes, *left[-2:], right[-1]], call.ty)
 
 
 def _broadcast_strides(shape: Sequence[Size]) -> list[Size]:
@@ -99,12 +99,14 @@ def _concat(site: Site, call: relax.Call) -> relax.Expr:
     parts = list(joined.fields) if isinstance(joined, relax.Tuple) else [site.emit(joined[n]) for n in range(count)]
     axis = call.attrs.axis or 0
     widths = [prod(_around(part, axis)[1:]) for part in parts]
-    return site.kernel(movement.concat(count, _bits_type(call)), [*parts, *widths, _around(call, axis)[0]], call.ty)
+    return site.kernel(site.kernels.concat(count, _bits_type(call)), [*parts, *widths, _around(call, axis)[0]], call.ty)
 
 
 def _permute_dims(site: Site, call: relax.Call) -> relax.Expr | None:
     x = call.args[0]
     shape = ir.shape_of(x)
+    if any(isinstance(size, int) and size == 0 for size in shape):
+        return None
     order = range(len(shape))[::-1] if call.attrs.axes is None else [int(a) % len(shape) for a in call.attrs.axes]
     runs = _moved_together([axis for axis in order if not (isinstance(shape[axis], int) and shape[axis] == 1)])
     if runs == sorted(runs):
@@ -115,7 +117,7 @@ def _permute_dims(site: Site, call: relax.Call) -> relax.Expr | None:
     axes = list(zip(extents, (_strides(shape)[run[-1]] for run in runs), _strides(extents), strict=True))
     row_count, x_stride, _ = axes.pop()
     column_count, _, y_stride = axes.pop(runs.index(max(runs)))
-    kernel = movement.transpose(len(axes))
+    kernel = site.kernels.transpose(len(axes))
     sizes = [*(size for axis in axes for size in axis), row_count, x_stride, column_count, y_stride]
     return site.kernel(kernel, [x, *sizes], call.ty)
 
@@ -135,7 +137,7 @@ def _moved_together(order: Sequence[int]) -> list[list[int]]:
 def _scan(site: Site, call: relax.Call) -> relax.Expr:
     x, axis = call.args[0], call.attrs.axis
     product = ir.operator_name(call) == "cumprod"
-    kernel = ordering.scan(product, bool(call.attrs.exclusive), ir.dtype_of(x), ir.dtype_of(call))
+    kernel = site.kernels.scan(product, bool(call.attrs.exclusive), ir.dtype_of(x), ir.dtype_of(call))
     return site.kernel(kernel, [x, *([1, prod(ir.shape_of(x)), 1] if axis is None else _around(x, axis))], call.ty)
 
 
@@ -144,7 +146,7 @@ def _sort(site: Site, call: relax.Call) -> relax.Expr:
     wanted = attrs.ret_type if name == "topk" else {"sort": "values", "argsort": "indices"}[name]
     shape = list((call.ty.fields[0] if wanted == "both" else call.ty).shape.values)
     index_type = "int64" if name == "sort" else str(attrs.dtype)
-    kernel = ordering.top_k(bool(attrs.largest if name == "topk" else attrs.descending), ir.dtype_of(x), index_type)
+    kernel = site.kernels.top_k(bool(attrs.largest if name == "topk" else attrs.descending), ir.dtype_of(x), index_type)
     types = relax.TupleType([relax.TensorType(shape, dtype) for dtype in (ir.dtype_of(x), index_type)])
     both = site.kernel(kernel, [x, *_around(x, attrs.axis), shape[attrs.axis]], types)
     return both if wanted == "both" else relax.TupleGetItem(site.emit(both), int(wanted == "indices"))

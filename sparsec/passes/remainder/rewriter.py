@@ -7,8 +7,8 @@ from tvm import relax, tirx
 from tvm.ir.transform import Pass, PassContext, module_pass
 
 from sparsec import ir, ops
-from sparsec.hardware import Cpu
 from sparsec.schedules import tir
+from sparsec.schedules.cpu.default.library import Library
 
 
 class Emitter:
@@ -45,16 +45,16 @@ class Emitter:
 class Site(Emitter):
     """The place of the operator that a rule is asked about."""
 
-    cpu: Cpu
+    kernels: Library
     node: str  # its name in the user's file
 
 
 Rule = Callable[[Site, relax.Call], relax.Expr | None]  # None leaves the operator as it is
 
 
-def rewrite_operators(name: str, rules: Mapping[str, Rule], cpu: Cpu) -> Pass:
+def rewrite_operators(name: str, rules: Mapping[str, Rule], kernels: Library) -> Pass:
     def run(module: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        rewriter = _Rewriter(module, rules, cpu)
+        rewriter = _Rewriter(module, rules, kernels)
         return rewriter.site.finish(rewriter.visit_expr(module["main"]))
 
     return module_pass(run, opt_level=0, name=name)
@@ -62,11 +62,11 @@ def rewrite_operators(name: str, rules: Mapping[str, Rule], cpu: Cpu) -> Pass:
 
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):
-    def __init__(self, module: tvm.IRModule, rules: Mapping[str, Rule], cpu: Cpu) -> None:
+    def __init__(self, module: tvm.IRModule, rules: Mapping[str, Rule], kernels: Library) -> None:
         super().__init__(module)
         self.rules = rules
         self.site = Site(self.builder_)
-        self.site.cpu = cpu
+        self.site.kernels = kernels
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         value = self.visit_expr(binding.value)

@@ -22,6 +22,22 @@ from sparsec.schedules.tir import Expr, Index, Pointer
 Variables = dict[tirx.Var, Expr]
 
 _POLYNOMIALS = {"exp": functions.exp, "erf": functions.erf, "tanh": functions.tanh, "sigmoid": functions.sigmoid}
+# TVM lacks some of these, and approximates the others poorly.
+_FROM_THE_C_LIBRARY = {
+    "fmod",
+    "log1p",
+    "erf",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+}
 _FOLDING = {tirx.Add: operator.add, tirx.Sub: operator.sub, tirx.Mul: operator.mul}
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
 _STORED_AS = {"bool": "uint8", "bfloat16": "uint16"}
@@ -181,7 +197,10 @@ def _call(call: tvm.ir.Call, arguments: list[Expr]) -> Expr:
     if name == "pow" and isinstance(arguments[1], tirx.FloatImm) and arguments[1].value in (2, 3):
         base = hold(arguments[0])
         return base * base if arguments[1].value == 2 else base * base * base
-    return tirx.call_intrin(_computed_as(str(call.ty)), call.op.name, *arguments)
+    dtype = _computed_as(str(call.ty))
+    if name in _FROM_THE_C_LIBRARY and dtype in ("float32", "float64"):
+        return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
+    return tirx.call_intrin(dtype, call.op.name, *arguments)
 
 
 def _binary(kind: type, first: Expr, second: Expr, from_data: bool) -> Expr:

@@ -66,7 +66,7 @@ def scatter_elements(rank: int, axis: int, dtype: str, update: str) -> tirx.Prim
             place = unravel(position, extents)
             place[axis] = indices[position]
             offset = tir.let(sum(at * prod(shape[number + 1 :]) for number, at in enumerate(place)))
-            _update(y + offset, updates + position, dtype, update)
+            apply_update(y + offset, updates + position, dtype, update)
     return f.built
 
 
@@ -82,7 +82,7 @@ def scatter_slices(axes: int, dtype: str, update: str) -> tirx.PrimFunc:
         with tir.loop(count) as position:
             offset = tir.let(sum(indices[position * axes + axis] * prod(shape[axis + 1 :]) for axis in range(axes)))
             with tir.loop(shape[-1]) as at:
-                _update(y + (offset + at), updates + (position * shape[-1] + at), dtype, update)
+                apply_update(y + (offset + at), updates + (position * shape[-1] + at), dtype, update)
     return f.built
 
 
@@ -91,7 +91,7 @@ def _copy(source: Pointer, target: Pointer, count: Expr) -> None:
         target[at] = source[at]
 
 
-def _update(target: Pointer, source: Pointer, dtype: str, update: str) -> None:
+def apply_update(target: Pointer, source: Pointer, dtype: str, update: str) -> None:
     old, new = (pointer[0] if dtype == "bool" else decode(pointer[0], dtype) for pointer in (target, source))
     value = UPDATES[update](old, new)
     target[0] = encode(value.astype("bool") if dtype == "bool" else value, dtype)

@@ -19,6 +19,8 @@ from sparsec.schedules.cpu.default.formula import Tensor, substitute
 from sparsec.schedules.cpu.default.work import larger, spread, unravel
 from sparsec.schedules.tir import Expr, Index
 
+Emit = Callable[[Evaluator, Tensor, Sequence[Sequence[int]]], None]  # given the runs of axes that one loop can walk
+
 _CHUNK = 2048  # elements of the inner loop, so that a reduction's sums stay in L1
 _FLOAT_LIMIT = float(np.finfo(np.float32).max)
 
@@ -29,8 +31,11 @@ class Loops:
     arguments: list[relax.Expr]
 
 
-def schedule(result: Tensor) -> Loops:
-    """The kernel that stores `result`, evaluating in place every operand that is not in memory."""
+def schedule(result: Tensor, emit: Emit | None = None) -> Loops:
+    """The kernel that stores `result`, evaluating in place every operand that is not in memory.
+
+    Another target gives its own `emit`, which writes the loops.
+    """
     cone = result.cone()
     inputs = [tensor for tensor in cone if tensor.stored is not None]
     sizes = [size for tensor in cone for size in (*tensor.shape, *tensor.sizes.values()) if not isinstance(size, int)]
@@ -42,10 +47,14 @@ def schedule(result: Tensor) -> Loops:
         pointers[result] = f.pointer("y", storage_type(result.dtype))
         return Evaluator(pointers, parameters)
 
+    if any(isinstance(size, int) and size == 0 for size in result.shape):
+        with tir.function("nothing", result.dtype) as f:
+            tir.let(f.pointer("y", storage_type(result.dtype)).address)
+        return Loops(f.built, [])
     with tir.function("rehearsal", None) as f:
         runs = _contiguous_runs(declare(f), result)
     with tir.function("loops", None) as f:
-        _emit(declare(f), result, runs)
+        (emit or _emit)(declare(f), result, runs)
     symbol = f"loops_{tvm_ffi.structural_hash(f.built) % 2**64:016x}"
     return Loops(f.built.with_attr("global_symbol", symbol), [*(tensor.stored for tensor in inputs), *variables])
 
@@ -108,7 +117,7 @@ def _emit_row(
             evaluator.pointers[result][evaluator.offset(result, at)] = encode(element, result.dtype)
 
     if result.block.initial is not None:
-        sweep(_unbounded(result.block.initial), {})
+        sweep(unbounded(result.block.initial), {})
     with ExitStack() as loops:
         sizes = evaluator.variables(result, [0] * len(result.shape))
         steps = {}
@@ -118,7 +127,7 @@ def _emit_row(
         sweep(result.block.value, steps)
 
 
-def _unbounded(initial: Expr) -> Expr:
+def unbounded(initial: Expr) -> Expr:
     """TVM starts a maximum at the lowest finite number, which would hide an infinity."""
     if isinstance(initial, tirx.FloatImm) and abs(initial.value) >= _FLOAT_LIMIT:
         return tirx.FloatImm(str(initial.ty), inf if initial.value > 0 else -inf)

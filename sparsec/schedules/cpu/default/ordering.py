@@ -84,8 +84,8 @@ class _Heap:
         places = [tir.let(self.places[node]) for node in (first, second)]
         a, b = (tir.let(decode(self._line[place * self._stride], self._dtype)) for place in places)
         high, low = (a, b) if self._descending else (b, a)
-        return tirx.Or(_exceeds(high, low), tirx.And(tirx.Not(_exceeds(low, high)), places[0] < places[1]))
+        return tirx.Or(exceeds(high, low), tirx.And(tirx.Not(exceeds(low, high)), places[0] < places[1]))
 
 
-def _exceeds(first: Expr, second: Expr) -> Expr:
+def exceeds(first: Expr, second: Expr) -> Expr:
     return tirx.Or(first > second, tirx.And(tirx.Not(tirx.EQ(first, first)), tirx.EQ(second, second)))

@@ -1,0 +1,8 @@
+"""Sizes that the host function works out once."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Gives back the shape that it takes. TVM cannot see through it, so it cannot copy a long formula to every use."""
