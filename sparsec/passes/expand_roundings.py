@@ -8,6 +8,7 @@ from tvm import relax
 
 from sparsec import ir
 from sparsec.formats.integer import Integer
+from sparsec.formats.integer.unfolded import Unfolded
 from sparsec.ops.quantised import IntegerLayer, Rounding
 from sparsec.passes.find_integer_layers import only_feeds
 from sparsec.passes.graph import Graph, Var, graph_pass
@@ -26,7 +27,7 @@ def expand_roundings() -> tvm.transform.Pass:
                 graph.replace(var, source if idle else _rounded(graph, source, rounding, var))
         shared: dict[tuple[relax.Expr, Rounding], relax.Expr] = {}
         for var in graph:
-            if (layer := graph.spec(var, IntegerLayer)) and not isinstance(layer.format, Integer):
+            if (layer := graph.spec(var, IntegerLayer)) and not isinstance(layer.format, Integer | Unfolded):
                 source, *operands = graph.arguments(var)
                 if (key := (source, layer.rounding)) not in shared:
                     shared[key] = graph.emit(_rounded(graph, source, layer.rounding, var), var)

@@ -19,6 +19,7 @@ from sparsec.passes.images.channels import remove_channels
 from sparsec.passes.images.lower import lower_images
 from sparsec.passes.images.select import select_convolutions
 from sparsec.passes.images.simplify import simplify_convolutions
+from sparsec.passes.integer_images import lower_integer_convolutions, select_integer_convolutions
 from sparsec.passes.lower_attention import lower_attention
 from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
@@ -47,6 +48,7 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         narrow_weights(options),
         detect_sparsity(),
         select_formats(options, device),
+        select_integer_convolutions(options, device),
         select_convolutions(options, device),
         check_formats(options),
         report_balance(options, device),
@@ -64,6 +66,7 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         lower_attention(device),
         lower_panels(options, device),
         lower_rows(device),
+        lower_integer_convolutions(options, device),
         lower_images(options, device),
         *remainder_passes(cpu_library(device)),
     ]

@@ -9,7 +9,7 @@ from sparsec.formats.integer import Integer
 from sparsec.hardware import Cpu
 from sparsec.ops import Kernel
 from sparsec.ops.panels import InPanels
-from sparsec.ops.quantised import IntegerLinear, Rounding
+from sparsec.ops.quantised import Grid, IntegerLinear, Rounding
 from sparsec.passes.graph import Graph, graph_pass
 from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.schedules.cpu.integer.panels import lines_for, quantise_kernel
@@ -30,9 +30,8 @@ def quantise_panels(cpu: Cpu) -> tvm.transform.Pass:
     return graph_pass("QuantisePanels", rewrite)
 
 
-def grid_constant(rounding: Rounding) -> relax.Expr:
-    """A kernel that fits its own grid does not read it."""
-    grid = rounding.grid
+def grid_constant(grid: Grid | None) -> relax.Expr:
+    """As kernels take it. Those that have no fixed grid are given a plain one."""
     return ir.constant(np.array([grid.scale, grid.zero_point] if grid else [1, 0], np.float32))
 
 
@@ -43,4 +42,4 @@ def _quantised(
     assert isinstance(features, int)
     kernel = Kernel(graph.add_kernel(quantise_kernel(rounding.grid is None, gathered, dot_for(cpu))))
     result = relax.TensorType([panels, lines_for(features), width], "int32")
-    return ir.call(kernel, [tokens, relax.prim_value(features), x, grid_constant(rounding)], result)
+    return ir.call(kernel, [tokens, relax.prim_value(features), x, grid_constant(rounding.grid)], result)

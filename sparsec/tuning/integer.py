@@ -2,15 +2,17 @@
 
 import math
 
-from sparsec.formats.integer import Integer, IntegerDense
+from sparsec.formats.images.tiling import Window
+from sparsec.formats.integer import Integer, IntegerBlocks, IntegerDense
+from sparsec.formats.integer.unfolded import Lines, Unfolded
 from sparsec.hardware import Cpu
 from sparsec.offers import Offer
-from sparsec.ops import Linear
+from sparsec.ops import Convolution, Linear
 from sparsec.options import Options
 from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.schedules.cpu.integer.tiles import integer_formats
 from sparsec.schedules.cpu.panels import PANEL
-from sparsec.sparsity.pattern import Pattern
+from sparsec.sparsity.pattern import Pattern, find_pattern
 from sparsec.tuning.choice import asked_format
 from sparsec.tuning.linear import SINGLE_CALLS, Demand, linear_offers
 
@@ -36,6 +38,22 @@ def integer_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) ->
     unanswered = not any(offer.answers(asked) for offer in offers)
     floating = linear_offers(layer, demand, options, cpu)
     return offers + [o for o in floating if o.format.layout == "rows" or (unanswered and o.answers(asked))]
+
+
+def convolution_offers(layer: Convolution, window: Window, batch: int, pixels: int, cpu: Cpu) -> list[Offer]:
+    """Blocks may lie along the channels or along the file's own order, so both are tried."""
+    assert layer.pattern
+    offers = []
+    for by_tap in (False, True)[: 1 + (window.taps > 1)]:
+        lines = Lines(window.taps, layer.groups, by_tap)
+        weight = lines.arranged(layer.weight)
+        pattern = layer.pattern if weight is layer.weight else find_pattern(weight)
+        for format in integer_formats(cpu, pattern.columns):
+            if not by_tap or isinstance(format, IntegerBlocks):
+                seconds, size = batch * integer_seconds(format, pattern, pixels, cpu), format.bytes(pattern)
+                remark = "its groups are one block-diagonal matrix" if layer.groups > 1 else None
+                offers.append(Offer(Unfolded(format, window, lines), seconds, size, remark=remark))
+    return offers
 
 
 def integer_seconds(format: Integer, pattern: Pattern, tokens: int, cpu: Cpu) -> float:

@@ -5,6 +5,7 @@ from functools import cache
 
 from tvm import tirx
 
+from sparsec.epilogues import Scale
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.integer import Integer
 from sparsec.hardware import Cpu
@@ -12,7 +13,21 @@ from sparsec.schedules.cpu.integer.dot import as_type, dot_for
 from sparsec.schedules.cpu.integer.products import multiply
 from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
 from sparsec.schedules.cpu.panels import PANEL, chunks, for_width
-from sparsec.schedules.tir import Expr, Pointer, function, invoke, let, loop, splat
+from sparsec.schedules.tir import Expr, Pointer, function, invoke, lanes_of, let, loop, splat
+
+
+class RowSums:
+    """Turns one row's sums into results. `excess` is what the input's zero-point added to each."""
+
+    def __init__(self, steps: Steps, scale: Expr, excess: Expr, constants: Pointer, features: Expr) -> None:
+        assert isinstance(steps.steps[0], Scale)  # the weight's, which takes the input's scale too
+        factor, *others = (constants[number * features] for number in range(steps.constant_count))
+        self._steps, self._excess, self._scalars = steps, let(excess), [*map(let, (factor * scale, *others))]
+
+    def finished(self, sums: Expr, operands: Sequence[Expr]) -> Expr:
+        lanes = lanes_of(sums)
+        value = (sums - splat(self._excess, lanes)).astype(f"float32x{lanes}")
+        return self._steps.apply(value, [splat(scalar, lanes) for scalar in self._scalars], operands)
 
 
 def compute_integer_band(
@@ -35,7 +50,6 @@ def compute_integer_band(
 
 @cache
 def _finishing_routine(steps: Steps, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
-    """Correct for the input's zero-point, multiply by its scale, and apply the steps."""
     with function("integer_steps", (steps, cpu, widths)) as f:
         y, grid, row_sums = f.pointer("y"), f.pointer("grid", "int32"), f.pointer("row_sums", "int32")
         rows, width = f.integer("rows"), f.integer("width")
@@ -45,16 +59,11 @@ def _finishing_routine(steps: Steps, cpu: Cpu, widths: tuple[int, ...]) -> tirx.
 
         def finish(width: int) -> None:
             with loop(rows) as row:
-                excess = let(zero * row_sums[row])
-                scalars = [let(constants[number * features + row]) for number in range(steps.constant_count)]
+                own = RowSums(steps, scale, zero * row_sums[row], constants + row, features)
                 for token, lanes in chunks(width, cpu):
                     at = row * PANEL + token
-                    sums = as_type(y.load(at, lanes), "int32") - splat(excess, lanes)
-                    y[at] = steps.apply(
-                        sums.astype(f"float32x{lanes}") * splat(scale, lanes),
-                        [splat(scalar, lanes) for scalar in scalars],
-                        [operand.load(at, lanes) for operand in operands],
-                    )
+                    sums = as_type(y.load(at, lanes), "int32")
+                    y[at] = own.finished(sums, [operand.load(at, lanes) for operand in operands])
 
         for_width(width, widths, finish)
     return f.built

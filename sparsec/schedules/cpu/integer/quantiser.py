@@ -19,6 +19,7 @@ class Quantiser:
     scale: Expr
     zero_point: Expr  # as fp32, from 0 to 255
     dot: Dot
+    exact: bool = True  # whether a value within rounding of a tie falls as ONNX's division has it
 
     @property
     def stored_zero(self) -> Expr:
@@ -26,21 +27,32 @@ class Quantiser:
         return self.zero_point.astype("int32") - (128 if self.dot.signed else 0)
 
     def pack(self, vectors: Sequence[Expr]) -> Expr:
-        """An int32 vector with the levels of four vectors in its bytes. The carries between bytes cancel."""
+        """An int32 vector with the levels of four vectors in its bytes, as the instruction reads them."""
+        words = self._words(vectors)
+        return as_type(
+            words ^ splat(_unsigned(0x80 * _EVERY_BYTE), lanes_of(words)) if self.dot.signed else words, "int32"
+        )
+
+    def levels(self, vectors: Sequence[Expr]) -> Expr:
+        """A uint8 vector with the levels of four vectors, one after another."""
+        words = as_type(self._words(vectors), "uint8")
+        return shuffle([words], [byte for place in range(WORD) for byte in range(place, lanes_of(words), WORD)])
+
+    def _words(self, vectors: Sequence[Expr]) -> Expr:
+        """The carries between the bytes cancel."""
         lanes = lanes_of(vectors[0])
         words = splat((self.zero_point.astype("uint32") - _unsigned(_ROUNDER_BITS)) * _unsigned(_EVERY_BYTE), lanes)
         for place, vector in enumerate(vectors):
             words += as_type(self._steps(vector), "uint32") << splat(_unsigned(8 * place), lanes)
-        if self.dot.signed:
-            words ^= splat(_unsigned(0x80 * _EVERY_BYTE), lanes)
-        return as_type(words, "int32")
+        return words
 
     def _steps(self, x: Expr) -> Expr:
-        """One correction makes a product with the inverse equal to the quotient, so ties fall as they do in ONNX."""
         lanes = lanes_of(x)
         low, high = (splat((level - self.zero_point) * self.scale, lanes) for level in (0.0, 255.0))
         x, inverse = let(tirx.min(tirx.max(x, low), high)), splat(1.0 / self.scale, lanes)
-        rough = let(x * inverse)
+        if not self.exact:
+            return x * inverse + splat(_ROUNDER, lanes)
+        rough = let(x * inverse)  # one correction makes it equal to the quotient
         return let((rough * splat(-1.0 * self.scale, lanes) + x) * inverse + rough) + splat(_ROUNDER, lanes)
 
 

@@ -22,6 +22,11 @@ def integer_formats(cpu: Cpu, inputs: int) -> list[Integer]:
     ]
 
 
+def band_rows(format: Integer, inputs: int, cpu: Cpu) -> int:
+    """For a convolution. With one tile the sums stay in L1; with more, a band must repay the loading of each."""
+    return cpu.l1_bytes // (3 * 4 * PANEL) if inputs <= format.tile else cpu.l2_bytes // (8 * 4 * PANEL)
+
+
 def _even_tile(inputs: int, usual: int) -> int:
     """The usual one, unless a little more spares a short last tile."""
     tile = usual * 4 // 3 if usual < inputs <= usual * 4 // 3 else usual

@@ -1,0 +1,141 @@
+"""An integer convolution with its epilogue, on planes. For each 64 pixels it gathers a panel, and multiplies that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tvm import tirx
+
+from sparsec.epilogues.sequence import Steps
+from sparsec.formats.integer import Integer
+from sparsec.formats.integer.cells import CELLS_PER_INPUT
+from sparsec.formats.integer.words import WORD
+from sparsec.schedules.cpu.integer.band import RowSums
+from sparsec.schedules.cpu.integer.dot import Dot, as_type, interleave, shuffle
+from sparsec.schedules.cpu.integer.planes import pitch_of, read_plane
+from sparsec.schedules.cpu.integer.products import multiply
+from sparsec.schedules.cpu.integer.quantiser import Quantiser
+from sparsec.schedules.cpu.panels import PANEL
+from sparsec.schedules.tir import (
+    Expr,
+    Pointer,
+    ceil_div,
+    divide,
+    function,
+    index,
+    invoke,
+    let,
+    loop,
+    parallel,
+    remainder,
+    scratch,
+    smaller,
+    splat,
+    thread_count,
+    view,
+)
+
+_TASKS_TO_BALANCE = 4  # for each thread
+
+
+@dataclass(frozen=True)
+class Finish:
+    """From sums to planes. A result of levels is rounded to its grid after the steps."""
+
+    steps: Steps
+    operands: tuple[str, ...]  # the type of each one's planes
+    result: str
+
+
+@cache
+def convolution_kernel(format: Integer, arrays: int, finish: Finish, dot: Dot) -> tirx.PrimFunc:
+    """(*the sizes below, x, grid, sources, table, packed, constants, *(operand, its grid), the result's grid, y).
+
+    x has `planes` runs of `pitch` bytes for each image. A line of the panel starts in the run, and at the row of
+    `width` pixels, that `sources` names. Their number is a multiple of four.
+    """
+    with function(format.name.replace("-", "_") + "_convolution", (format, arrays, finish, dot)) as f:
+        names = ("batch", "planes", "pitch", "width", "pixels", "lines", "outputs", "bands", "tallest")
+        batch, planes, pitch, width, pixels, lines, outputs, bands, tallest = map(f.integer, names)
+        x, grid, sources = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("sources", "int32")
+        table, packed, constants = f.pointer("table", "int64"), f.pointer("packed", "uint8"), f.pointer("constants")
+        operands = [(f.pointer(f"operand{n}", kind), f.pointer(f"grid{n}")) for n, kind in enumerate(finish.operands)]
+        result_grid, y = f.pointer("result_grid"), f.pointer("y", finish.result)
+
+        offsets = scratch(lines, "int64")
+        with loop(lines) as line:
+            offsets[line] = index(sources[2 * line]) * pitch + index(sources[2 * line + 1]) * width
+        panels, threads, out_pitch = let(ceil_div(pixels, PANEL)), thread_count(), let(pitch_of(pixels))
+        # Each part of a panel's bands gathers the panel again, so there are several only where threads need them.
+        wanted = tirx.Select(threads > 1, ceil_div(_TASKS_TO_BALANCE * threads, batch * panels), index(1))
+        parts = let(smaller(smaller(wanted, threads), bands))
+        with parallel(batch * panels * parts) as task:
+            part, place = let(remainder(task, parts)), let(divide(task, parts))
+            image, first = let(divide(place, panels)), let(remainder(place, panels) * PANEL)
+            held = let(smaller(ceil_div(pixels - first, dot.lanes) * dot.lanes, PANEL))
+            panel, sums = scratch(lines * CELLS_PER_INPUT, "int32"), scratch(tallest * PANEL, "int32")
+            invoke(_gather_routine(format.gathered, dot), x + (image * planes * pitch + first), offsets, lines, panel)
+            with loop(divide(part * bands, parts), divide((part + 1) * bands, parts)) as band:
+                entry = table + band * (2 + arrays)
+                row, rows = let(entry[0]), let(entry[1])
+                weights = [packed + entry[2 + number] for number in range(arrays)]
+                multiply(format, dot, held, panel, sums, (rows, divide(lines, WORD)), weights)
+                at = let((image * outputs + row) * out_pitch + first)
+                placed = [pointer for plane, own in (*operands, (y, result_grid)) for pointer in (plane + at, own)]
+                sizes = (rows, held, outputs, out_pitch)
+                invoke(_finish_routine(finish, dot), *sizes, sums, grid, weights[0], constants + row, *placed)
+    return f.built
+
+
+@cache
+def _gather_routine(gathered: bool, dot: Dot) -> tirx.PrimFunc:
+    """Fill a panel in the form that the products read."""
+    lanes = dot.lanes
+    order = [cell % 4 * (lanes // 4) + cell // 4 for cell in range(lanes)]  # which `interleave` undoes
+    with function("gather_panel", (gathered, dot)) as f:
+        x, offsets = f.pointer("x", "uint8"), f.pointer("offsets", "int64")
+        lines, panel = f.integer("lines"), f.pointer("panel", "int32")
+
+        def read(line: Pointer, pixel: int) -> Expr:
+            cells = shuffle([as_type(line.load(pixel, WORD * lanes), "int32")], order)
+            return let(cells ^ splat(tirx.const(-0x7F7F7F80, "int32"), lanes) if dot.signed else cells)
+
+        with loop(0, lines, WORD) as line:
+            sources, target = [view(x + offsets[line + place]) for place in range(WORD)], panel + line * CELLS_PER_INPUT
+            for pixel in range(0, PANEL, WORD * lanes):
+                vectors = [read(source, pixel) for source in sources]
+                for number, vector in enumerate(vectors if gathered else interleave(vectors)):
+                    target[number * CELLS_PER_INPUT + pixel // WORD if gathered else pixel + number * lanes] = vector
+    return f.built
+
+
+@cache
+def _finish_routine(finish: Finish, dot: Dot) -> tirx.PrimFunc:
+    lanes = dot.lanes
+    with function("finish_planes", (finish, dot)) as f:
+        rows, held, features, pitch = map(f.integer, ("rows", "held", "features", "pitch"))
+        sums, grid, row_sums = f.pointer("sums", "int32"), f.pointer("grid"), f.pointer("row_sums", "int32")
+        constants = f.pointer("constants")
+        kinds = enumerate((*finish.operands, finish.result))
+        pairs = [(f.pointer(f"planes{number}", kind), f.pointer(f"grid{number}")) for number, kind in kinds]
+        *operands, (y, scale, zero_point) = ((planes, let(own[0]), let(own[1])) for planes, own in pairs)
+        source, quantiser = Quantiser(let(grid[0]), let(grid[1]), dot), Quantiser(scale, zero_point, dot, exact=False)
+        zero = let(source.stored_zero)
+        with loop(rows) as row:
+            own = RowSums(finish.steps, source.scale, zero * row_sums[row], constants + row, features)
+            with loop(0, held, WORD * lanes) as pixel:
+                at = let(row * pitch + pixel)
+                vectors = [
+                    own.finished(sums.load(row * PANEL + pixel + v, lanes), _read(operands, at + v, lanes))
+                    for v in range(0, WORD * lanes, lanes)
+                ]
+                if finish.result == "uint8":
+                    y[at] = quantiser.levels(vectors)
+                else:
+                    for number, vector in enumerate(vectors):
+                        y[at + number * lanes] = vector
+    return f.built
+
+
+def _read(operands: Sequence[tuple[Pointer, Expr, Expr]], at: Expr, lanes: int) -> list[Expr]:
+    return [read_plane(planes, at, lanes, scale, zero_point) for planes, scale, zero_point in operands]
