@@ -61,7 +61,9 @@ def repeat_heads(g, x, count):
     return g.op("Reshape", wide, g.op("Concat", g.op("Shape", x, end=1), [HEADS, -1, SIZE], axis=0))
 
 
-@pytest.mark.parametrize("shape", [["b", 1, 1, "t"], ["t", "t"], [1, HEADS, "t", "t"], ["b", HEADS, "t", "t"], ["t", 1]])
+@pytest.mark.parametrize(
+    "shape", [["b", 1, 1, "t"], ["t", "t"], [1, HEADS, "t", "t"], ["b", HEADS, "t", "t"], ["t", 1]]
+)
 def test_additive_masks(shape):
     def mask(b, t):
         sizes = [{"b": b, "t": t}.get(size, size) for size in shape]
