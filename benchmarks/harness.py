@@ -1,5 +1,6 @@
 """What the benchmark scripts share: time a module beside its peers, check its answers, and print a table."""
 
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -11,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 
 import sparsec
 from sparsec.tools.timing import onnxruntime_session, time_interleaved
@@ -61,7 +61,7 @@ class Table:
 def machine() -> str:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = name[1] if name else platform.machine()
-    return f"{processor}, sparsec {sparsec.__version__}, onnxruntime {onnxruntime.__version__}"
+    return f"{processor}, sparsec {sparsec.__version__}, onnxruntime {importlib.metadata.version('onnxruntime')}"
 
 
 def _openvino(model: Model, feed: Feed, threads: int) -> Callable[[], object]:
