@@ -1,43 +1,76 @@
 """The product for sliced ELL and BSR."""
 
+from itertools import accumulate
+
 from sparsec.formats.sliced import Sliced
 from sparsec.schedules.cpu.panels import LINE, PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import Tile, most_vectors
-from sparsec.schedules.tir import Register, index, let, loop, prefetch, view
+from sparsec.schedules.tir import Expr, Pointer, Register, index, let, loop, prefetch, remainder, view
 
+CHAINS = 8  # independent sums that keep two multipliers with a latency of four busy
+
+_MOST_ROWS = 4  # more would run out of address registers
 _SLICES_AHEAD = 2  # sorting makes the order of the rows one that the processor cannot guess
 _VALUES_AHEAD = 256
 
 
+def bundle_of(format: Sliced, vectors: int) -> int:
+    """Slices that a narrow panel takes together, to have sums enough. Blocks of several rows can overlap, so not those."""
+    if format.block[0] > 1:
+        return 1
+    return max(min(CHAINS // (format.height * vectors), _MOST_ROWS // format.height), 1)
+
+
 def multiply(format: Sliced, on: Operands) -> None:
-    tiles, rows, lengths, columns, values = on.arrays
-    (tall, wide), height, lanes = format.block, format.height, on.cpu.lanes
+    tiles = on.arrays[0]
+    bundle = bundle_of(format, on.vectors)
     next_slice, next_step = Register(index(0)), Register(index(0))
     with loop(tiles[0]) as number:
         x = view(on.x + index(tiles[2 * number + 1]) * PANEL)
-        first = let(next_slice.get())
-        next_slice.add(index(tiles[2 * number + 2]))
-        with loop(first, let(next_slice.get())) as at:
-            members = [let(index(rows[at * height + member])) for member in range(height)]
-            begin = let(next_step.get())
-            next_step.add(index(lengths[at]))
-            end = let(next_step.get())
+        first, count = let(next_slice.get()), let(index(tiles[2 * number + 2]))
+        bundled = let(count - remainder(count, bundle))
+        with loop(0, bundled, bundle) as at:
+            _multiply_slices(format, on, x, first, at, bundle, next_step)
+        if bundle > 1:
+            with loop(bundled, count) as at:
+                _multiply_slices(format, on, x, first, at, 1, next_step)
+        next_slice.add(count)
 
-            prefetch(values + begin * height * tall * wide + _VALUES_AHEAD)
+
+def _multiply_slices(
+    format: Sliced, on: Operands, x: Pointer, first: Expr, at: Expr, count: int, next_step: Register
+) -> None:
+    """The last slice is the shortest: all take its steps together, and then the others finish alone."""
+    _, rows, lengths, columns, values = on.arrays
+    (tall, wide), height, lanes = format.block, format.height, on.cpu.lanes
+    members = [let(index(rows[(first + at) * height + member])) for member in range(count * height)]
+    steps = [let(index(lengths[first + at + number])) for number in range(count)]
+    *begins, end = (let(place) for place in accumulate(steps, initial=let(next_step.get())))
+
+    prefetch(values + begins[0] * height * tall * wide + _VALUES_AHEAD)
+    for member in range(count * height):
+        prefetch(x + format.tile * PANEL + (at * height + member) * LINE)
+        ahead = view(on.y + index(rows[(first + at + _SLICES_AHEAD * count) * height + member]) * PANEL)
+        for token in range(0, on.vectors * lanes, LINE):
+            prefetch(ahead + token)
+
+    for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, len(members) * tall, tall), lanes):
+        tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, on.cpu)
+
+        def add(number: int, step: Expr, tile: Tile = tile, x: Pointer = x + token) -> None:
             for member in range(height):
-                prefetch(x + format.tile * PANEL + ((at - first) * height + member) * LINE)
-                ahead = view(on.y + index(rows[(at + _SLICES_AHEAD) * height + member]) * PANEL)
-                for token in range(0, on.vectors * lanes, LINE):
-                    prefetch(ahead + token)
+                entry = (begins[number] + step) * height + member
+                source = view(x + index(columns[entry]) * PANEL)
+                own = range((number * height + member) * tall, (number * height + member + 1) * tall)
+                for column in range(wide):
+                    tile.multiply_add(source + column * PANEL, own, values + (entry * wide + column) * tall)
 
-            for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height * tall, tall), lanes):
-                tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, on.cpu)
-                with loop(begin, end) as step:
-                    for member in range(height):
-                        entry = step * height + member
-                        source = view(x + token + index(columns[entry]) * PANEL)
-                        own = range(member * tall, (member + 1) * tall)
-                        for column in range(wide):
-                            tile.multiply_add(source + column * PANEL, own, values + (entry * wide + column) * tall)
-                tile.store()
+        with loop(steps[-1]) as step:
+            for number in range(count):
+                add(number, step)
+        for number in range(count - 1):
+            with loop(steps[-1], steps[number]) as step:
+                add(number, step)
+        tile.store()
+    next_step.set(end)
