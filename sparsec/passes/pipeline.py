@@ -10,6 +10,9 @@ from sparsec.options import Options
 from sparsec.passes.assign_layouts import assign_layouts
 from sparsec.passes.attention import fuse_attention
 from sparsec.passes.check_formats import check_formats
+from sparsec.passes.cuda.keep_halves import keep_halves
+from sparsec.passes.cuda.lower import lower_for_gpu
+from sparsec.passes.cuda.select import select_gpu_formats
 from sparsec.passes.detect_sparsity import detect_sparsity
 from sparsec.passes.expand_roundings import expand_roundings
 from sparsec.passes.find_integer_layers import find_integer_layers
@@ -31,12 +34,12 @@ from sparsec.passes.report_balance import report_balance
 from sparsec.passes.select_formats import select_formats
 from sparsec.plan import LayerPlan
 from sparsec.schedules.cpu.default.library import cpu_library
+from sparsec.schedules.cuda.default import CUDA_LIBRARY
 
 
 def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
-    assert isinstance(device, Cpu)
-    return [
+    analysis = [
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
         find_integer_layers(),
@@ -47,6 +50,11 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         simplify_convolutions(),
         narrow_weights(options),
         detect_sparsity(),
+    ]
+    if isinstance(device, Gpu):
+        return [*analysis, select_gpu_formats(options, device), check_formats(options)]
+    return [
+        *analysis,
         select_formats(options, device),
         select_integer_convolutions(options, device),
         select_convolutions(options, device),
@@ -57,10 +65,11 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
 
 def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
     """After these, `main` only calls kernels."""
-    assert isinstance(device, Cpu)
+    common = [*([merge_siblings()] if options.fuse else []), expand_roundings()]
+    if isinstance(device, Gpu):
+        return [*common, keep_halves(), lower_for_gpu(), *remainder_passes(CUDA_LIBRARY)]
     return [
-        *([merge_siblings()] if options.fuse else []),
-        expand_roundings(),
+        *common,
         assign_layouts(),
         quantise_panels(device),
         lower_attention(device),

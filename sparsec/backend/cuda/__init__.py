@@ -1,0 +1,5 @@
+"""Build for an NVIDIA GPU. Functions run on the host, and launch kernels from a fatbin that the library embeds."""
+
+from sparsec.backend.cuda.target import CudaTarget
+
+__all__ = ["CudaTarget"]

@@ -1,0 +1,89 @@
+/* An NVIDIA GPU as a device: what cuda_open.c, cuda_memory.c and cuda_launches.c share. */
+#ifndef SPARSEC_CUDA_STATE_H
+#define SPARSEC_CUDA_STATE_H
+
+#include "module.h"
+
+#include <pthread.h>
+
+#include "cuda_driver.h"
+
+enum { GPU_SCRATCH_BLOCKS = 2, KEPT_PROGRAMS = 16, MOST_ARGUMENTS = 500 };
+
+typedef struct {
+  const char* name;
+  unsigned threads, shared_bytes;
+} KernelEntry;
+
+/* The compiler generates this. */
+typedef struct {
+  const void* fatbin;
+  const char* architectures;
+  int toolkit; /* as cuDriverGetVersion counts: 13000 is 13.0 */
+  int kernel_count;
+  const KernelEntry* kernels;
+  const char* const* messages; /* for the values that kernels refuse */
+} Image;
+extern const Image sparsec_cuda_image;
+
+/* An output that stays on the GPU. Once its owner has let go of it, a later call may take it. */
+typedef struct Loan {
+  struct Loan* next;
+  Block block;
+  bool held;
+} Loan;
+
+typedef struct {
+  Driver driver;
+  int device;
+  CUcontext context;
+  CUmodule code;
+  CUdeviceptr weights;
+  pthread_mutex_t loans_lock;
+  Loan* loans;
+  CUfunction functions[];
+} Gpu;
+
+/* Launches in order. Each is its kernel's number, its blocks, its count of arguments, and a word for each argument. */
+typedef struct {
+  int64_t* words;
+  size_t length, capacity, launches;
+  CUgraphExec graph;
+  uint64_t last_run;
+} Program;
+
+/* The GPU's side of a frame. */
+typedef struct {
+  CUstream stream;
+  Program pending, kept[KEPT_PROGRAMS];
+  uint64_t runs;
+  int64_t blocks, argument_count, arguments[MOST_ARGUMENTS]; /* of the next launch */
+  Block scratch[GPU_SCRATCH_BLOCKS];
+  Block refusal; /* two words: 1 + a message's number, and the value */
+  bool may_refuse, outputs_stay, others_finished;
+  Block cache_filler;
+  CUevent events[2];
+  double clock;
+  Block outputs[];
+} Lane;
+
+static inline Gpu* gpu_of(const Frame* frame) { return frame->module->device; }
+static inline Lane* lane_of(const Frame* frame) { return frame->device; }
+
+/* Call the driver. The result says whether it worked; if not, the frame has failed. */
+#define CUDA(frame, name, ...) succeeded(frame, #name, gpu_of(frame)->driver.name(__VA_ARGS__))
+
+/* cuda_open.c */
+bool succeeded(Frame* frame, const char* function, CUresult result);
+
+/* cuda_memory.c. All need the context. */
+void* gpu_reserve(Frame* frame, Block* block, size_t bytes);
+void gpu_free(Gpu* gpu, Block* block);
+void free_loans(Gpu* gpu, bool held_too);
+
+/* cuda_launches.c */
+bool flush(Frame* frame);  /* hand the pending launches to the stream */
+bool finish(Frame* frame); /* and wait for them */
+void forget_program(Gpu* gpu, Program* program);
+
+#endif

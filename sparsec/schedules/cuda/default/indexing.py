@@ -1,0 +1,91 @@
+"""Kernels for indices that come from data. Updates that may meet in one element are one thread's, in order."""
+
+from functools import cache
+from math import prod
+
+from tvm import tirx
+
+from sparsec.schedules import tir
+from sparsec.schedules.cpu.default.evaluate import storage_type
+from sparsec.schedules.cpu.default.indexing import apply_update
+from sparsec.schedules.cpu.default.work import unravel
+from sparsec.schedules.cuda import device
+from sparsec.schedules.tir import Expr, Pointer
+
+
+def check_indices(dtype: str, axes: int, message: str) -> tirx.PrimFunc:
+    """Wrap negative indices and refuse those out of range. Takes the indices, their tuple count and each limit.
+
+    The later kernels still run, so a refused index becomes 0. An empty axis has no such place: the host refuses it.
+    """
+    with tir.function("check_indices", (dtype, axes, message, "cuda")) as f:
+        indices, count = f.pointer("indices", dtype), f.integer("count")
+        limits = [f.integer("limit") for _ in range(axes)]
+        y = f.pointer("y", "int64")
+        with tir.when(tirx.any(*(limit <= 0 for limit in limits))):
+            tir.fail(message.replace("index {}", "every index"), 0)
+        with device.each(count) as position:
+            for axis, limit in enumerate(limits):
+                given, at = tir.let(tir.index(indices[position * axes + axis])), position * axes + axis
+                y[at] = tirx.Select(given < 0, given + limit, given)
+                with tir.when(tirx.Or(given < -limit, given >= limit)):
+                    y[at] = tir.index(0)
+                    tir.fail(message, given)
+    return f.built
+
+
+@cache
+def scatter_elements(rank: int, axis: int, dtype: str, update: str) -> tirx.PrimFunc:
+    """Takes the data, checked indices and updates, then the shapes of the data and of the indices."""
+    with tir.function("scatter_elements", (rank, axis, dtype, update, "cuda")) as f:
+        data, indices, updates = _operands(f, dtype)
+        shape, extents = ([f.integer("size") for _ in range(rank)] for _ in range(2))
+        y = f.pointer("y", storage_type(dtype))
+        _copy(data, y, prod(shape))
+        across = [*extents[:axis], 1, *extents[axis + 1 :]]
+        with device.each(prod(across)) as line:
+            place = unravel(line, across)
+            with tir.loop(extents[axis]) as place[axis]:
+                position = _offset(place, extents)
+                place[axis] = indices[position]
+                apply_update(y + _offset(place, shape), updates + position, dtype, update)
+    return f.built
+
+
+@cache
+def scatter_slices(axes: int, dtype: str, update: str) -> tirx.PrimFunc:
+    """Takes the data, checked index tuples and updates, then the indexed extents, a slice's size and the count."""
+    with tir.function("scatter_slices", (axes, dtype, update, "cuda")) as f:
+        data, indices, updates = _operands(f, dtype)
+        shape = [f.integer("size") for _ in range(axes + 1)]
+        count, y = f.integer("count"), f.pointer("y", storage_type(dtype))
+        _copy(data, y, prod(shape))
+
+        def scatter(position: Expr, at: Expr) -> None:
+            place = [*(indices[position * axes + axis] for axis in range(axes)), at]
+            apply_update(y + _offset(place, shape), updates + (position * shape[-1] + at), dtype, update)
+
+        if update == "update":  # ONNX allows no index twice
+            with device.each(count * shape[-1]) as element:
+                scatter(*device.split(element, shape[-1]))
+        else:
+            with device.each(shape[-1]) as at, tir.loop(count) as position:
+                scatter(position, at)
+    return f.built
+
+
+def _operands(f: tir.Function, dtype: str) -> tuple[Pointer, Pointer, Pointer]:
+    return (
+        f.pointer("data", storage_type(dtype)),
+        f.pointer("indices", "int64"),
+        f.pointer("updates", storage_type(dtype)),
+    )
+
+
+def _offset(place: list[Expr], shape: list[Expr]) -> Expr:
+    return tir.let(sum(at * prod(shape[axis + 1 :]) for axis, at in enumerate(place)))
+
+
+def _copy(source: Pointer, target: Pointer, count: Expr) -> None:
+    with device.each(count) as at:
+        target[at] = source[at]

@@ -1,0 +1,44 @@
+"""A convolution with a thread for each output value. It serves grouped ones, whose rows are short."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from sparsec.formats.gpu import Csr, DenseRows
+from sparsec.formats.gpu.csr import GROUP
+from sparsec.schedules import tir
+from sparsec.schedules.cuda import device
+from sparsec.schedules.cuda.access import Sink, Source
+from sparsec.schedules.cuda.device import blocks_of, split, wide
+from sparsec.schedules.cuda.schedule import Schedule, Weights
+
+THREADS = 128
+
+
+@dataclass(frozen=True)
+class Direct(Schedule):
+    family = "direct"
+    label = "a thread for each result"
+    format: Csr | DenseRows
+
+    @property
+    def tile(self) -> str:
+        return f"1x{THREADS}"
+
+    def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
+        groups = source.window.groups if source.window else 1
+        with device.launch(blocks_of(source.tokens, THREADS) * sink.outputs, THREADS) as (block, thread):
+            panel, row = split(block, sink.outputs)
+            token, group = tir.let(panel * THREADS + thread), tir.let(tirx.truncdiv(row, sink.outputs // groups))
+            total = device.zeros(1)
+            with tir.when(token < source.tokens):
+                if isinstance(self.format, Csr):
+                    start, end = (tir.let(weights["starts"][row + i] * GROUP) for i in range(2))
+                    with device.loop(start, end) as at:
+                        column = tir.let(weights["columns"][at].astype("int32"))
+                        total[0] += weights["values"].floats(at)[0] * source.read(token, column, group)
+                else:
+                    start = tir.let(wide(row) * self.format.stride(source.inputs))
+                    with device.loop(0, source.inputs) as column:
+                        total[0] += weights["values"].floats(start + column)[0] * source.read(token, column, group)
+                sink.write(token, row, [total[0]])

@@ -1,0 +1,114 @@
+"""The host function of one layer: it picks a schedule by the number of tokens and launches its kernels."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+
+from sparsec.epilogues import Norm, Step
+from sparsec.formats.gpu import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat
+from sparsec.schedules import tir
+from sparsec.schedules.cuda import device
+from sparsec.schedules.cuda.access import Sink, Source, Window, bind_steps
+from sparsec.schedules.cuda.chain import emit_chain
+from sparsec.schedules.cuda.csr import Subwarps
+from sparsec.schedules.cuda.direct import Direct
+from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.cuda.tensor_cores import TensorCores
+from sparsec.schedules.cuda.warp_rows import WarpRows
+from sparsec.schedules.cuda.warpgroups import Warpgroups
+
+# Each schedule serves up to this many tokens. The last serves any number.
+Dispatch = tuple[tuple[Schedule, int], ...]
+
+_UNNORMED_SLOT = 1
+_MOST_TOKENS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Product:
+    """All that a layer's code depends on, but for its schedule."""
+
+    outputs: int
+    inputs: int
+    epilogue: tuple[Step, ...] = ()
+    dtypes: tuple[str, ...] = ("float32",)  # of the input, then of the epilogue's operands
+    result: str = "float32"
+    window: Window | None = None
+
+
+def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = None) -> list[Schedule]:
+    """Every way to multiply by a format. `groups` is None unless the layer is a convolution."""
+    if isinstance(stored, Csr | DenseRows):
+        whole_rows = not (isinstance(stored, Csr) and stored.split)
+        few: list[Schedule] = [WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)]
+        simple = (few if groups is None else [Direct(stored)]) if whole_rows else []
+        return [Subwarps(stored), *simple] if isinstance(stored, Csr) and groups in (None, 1) else simple
+    assert isinstance(stored, Fragments)
+    if groups not in (None, 1):
+        return []
+    if isinstance(stored, Blocks):
+        warps = (2, 2) if stored.rows > 16 else (1, 4)
+        tiles = [TensorCores(stored, stored.rows, tokens, warps, 3) for tokens in (128, 32)]
+        return [*tiles, TensorCores(stored, stored.rows, 8, (stored.rows // 16, 1), 6)]
+    return [
+        *([Warpgroups(stored, rows, 128, (8, 1), 4) for rows in (256, 128)] if wgmma and stored.half else []),
+        TensorCores(stored, 128, 128, (2, 2) if stored.half else (2, 4), 3),
+        TensorCores(stored, 64, 64, (2, 2), 4),
+        TensorCores(stored, 32, 32, (2, 2), 4),
+        TensorCores(stored, 16, 8, (1, 1), 8),
+    ]
+
+
+def layer_function(product: Product, dispatch: Dispatch, arrays: Arrays) -> tirx.PrimFunc:
+    """f(input, operands..., constants..., arrays..., extent, tokens, the window's open sizes..., result)."""
+    stored = dispatch[0][0].format
+    key = (replace(product, epilogue=()), [step.key for step in product.epilogue], dispatch)
+    with tir.function(re.sub(r"\W", "_", stored.name), key) as function:
+        activations = device.argument(function, "activations", product.dtypes[0])
+        steps = bind_steps(function, product.epilogue, product.dtypes[1:])
+        packed = {name: device.argument(function, name, array.dtype) for name, array in arrays.items()}
+        weights = Weights(packed, device.narrow(function.integer("extent")))
+        count = function.integer("tokens")
+        with tir.when(count > _MOST_TOKENS):
+            tir.fail("a layer has {} tokens or pixels, which is more than its CUDA kernel can count", count)
+        tokens = device.narrow(count)
+        window = product.window and _bind_window(function, product.window)
+        result = device.argument(function, "result", product.result)
+
+        source = Source(activations, tokens, product.inputs, window)
+        sink = Sink(result, tokens, product.outputs, steps, math.prod(window.result) if window else None)
+        # A norm needs a token's whole row, which many blocks share, so it and the later steps are a second launch.
+        first_norm = next((i for i, step in enumerate(product.epilogue) if isinstance(step, Norm)), None)
+        if first_norm is not None:
+            assert window is None
+            unnormed = device.scratch(_UNNORMED_SLOT, device.wide(tokens) * product.outputs, "float32")
+            sink = sink.into(unnormed, steps[:first_norm])
+        _dispatch(dispatch, source, weights, sink)
+        if first_norm is not None:
+            emit_chain(sink.array, steps[first_norm:], product.outputs, tokens, result)
+    return function.built
+
+
+def _bind_window(function: tir.Function, window: Window) -> Window:
+    def bind(name: str, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(device.narrow(function.integer(name)) if size is None else size for size in sizes)
+
+    return replace(
+        window, image=bind("image", window.image), result=bind("pixels", window.result), pads=bind("pad", window.pads)
+    )
+
+
+def _dispatch(dispatch: Dispatch, source: Source, weights: Weights, sink: Sink) -> None:
+    (schedule, limit), rest = dispatch[0], dispatch[1:]
+    if rest:
+        tir.either(
+            source.tokens <= limit,
+            lambda: schedule.emit(source, weights, sink),
+            lambda: _dispatch(rest, source, weights, sink),
+        )
+    else:
+        schedule.emit(source, weights, sink)

@@ -1,0 +1,70 @@
+"""Dense and CSR products with few tokens, where reading the weights is all the cost.
+
+A warp, or a group of its lanes, reads a row with vector loads and adds up its parts by shuffles.
+"""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from sparsec.formats.gpu import Csr, DenseRows
+from sparsec.formats.gpu.csr import GROUP
+from sparsec.schedules import tir
+from sparsec.schedules.cuda import device
+from sparsec.schedules.cuda.access import Sink, Source
+from sparsec.schedules.cuda.device import Array, blocks_of, split, unrolled, wide
+from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.tir import Expr
+
+THREADS = 128
+
+
+@dataclass(frozen=True)
+class WarpRows(Schedule):
+    family = "rows"
+    label = "warps along the rows"
+    format: Csr | DenseRows
+    lanes: int  # per row
+    tokens: int  # that share one reading of the weights
+
+    @property
+    def tile(self) -> str:
+        return f"{THREADS // self.lanes}x{self.tokens}"
+
+    def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
+        rows = THREADS // self.lanes
+        bands = blocks_of(sink.outputs, rows)
+        with device.launch(blocks_of(source.tokens, self.tokens) * bands, THREADS) as (block, thread):
+            (panel, band), (member, lane) = split(block, bands), split(thread, self.lanes)
+            row, first_token = tir.let(band * rows + member), tir.let(panel * self.tokens)
+            sums = device.zeros(self.tokens)
+            with tir.when(row < sink.outputs):
+                add = self._add_sparse if isinstance(self.format, Csr) else self._add_dense
+                add(source, weights, sums, row, lane, first_token)
+            mine = device.zeros(1)
+            with unrolled(self.tokens) as token:
+                mine[0] = tirx.Select(lane == token, device.across_lanes(sums[token], self.lanes), mine[0])
+            with tir.when(tirx.all(row < sink.outputs, lane < self.tokens, first_token + lane < sink.tokens)):
+                sink.write(first_token + lane, row, [mine[0]])
+
+    def _add_sparse(self, source: Source, weights: Weights, sums: Array, row: Expr, lane: Expr, first: Expr) -> None:
+        start, end = tir.let(weights["starts"][row] + lane), tir.let(weights["starts"][row + 1])
+        with device.loop(start, end, self.lanes) as group:
+            at = tir.let(wide(group) * GROUP)
+            columns, values = weights["columns"].load(at, GROUP), weights["values"].floats(at, GROUP)
+            with unrolled(self.tokens) as token:
+                for column, value in zip(columns, values, strict=True):
+                    sums[token] += value * source.read(first + token, column.astype("int32"))
+
+    def _add_dense(self, source: Source, weights: Weights, sums: Array, row: Expr, lane: Expr, first: Expr) -> None:
+        assert isinstance(self.format, DenseRows)
+        width, stride = self.format.stride(1), self.format.stride(source.inputs)
+        with device.loop(lane * width, stride, self.lanes * width) as column:
+            values = weights["values"].floats(wide(row) * stride + column, width)
+            with unrolled(self.tokens) as token, tir.when(first + token < source.tokens):
+                if source.window is None and stride == source.inputs:
+                    inputs = source.array.floats(wide(first + token) * stride + column, width)
+                else:
+                    inputs = [source.read(first + token, column + i) for i in range(width)]
+                for value, activation in zip(values, inputs, strict=True):
+                    sums[token] += value * activation

@@ -1,0 +1,63 @@
+"""What a CUDA schedule has to do for one layer, as counts that have a price each. A kernel's time is their sum."""
+
+import math
+from dataclasses import dataclass
+
+from sparsec.formats.gpu import Csr, Load
+from sparsec.formats.gpu.csr import SEGMENTS
+from sparsec.schedules.cuda import direct, warp_rows
+from sparsec.schedules.cuda.csr import Subwarps
+from sparsec.schedules.cuda.schedule import Schedule
+from sparsec.schedules.cuda.tensor_cores import TensorCores
+from sparsec.schedules.cuda.warp_rows import WarpRows
+
+_MULTIPROCESSORS = 132  # an H100's; fitting takes up the difference on another GPU
+_SCHEDULERS = 4  # of a multiprocessor: a block with fewer warps leaves some for another
+
+
+@dataclass(frozen=True)
+class Problem:
+    outputs: int
+    inputs: int
+    tokens: int
+    gathered: bool = False  # the input is not yet rows of the weights' type: it is an image, or fp32 for fp16
+
+
+def unit_of(schedule: Schedule) -> str:
+    """Schedules of one unit share their prices."""
+    kind = "sparse" if isinstance(schedule.format, Csr) or schedule.format.name == "nm2:4" else "dense"
+    return f"{schedule.family}_{kind}_{'f16' if schedule.format.half else 'f32'}"
+
+
+def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, float]:
+    """`products` and `cache_bytes` are scaled up by the share of the GPU that the last wave of blocks leaves idle."""
+    rows, tokens, warps, step = _tile(schedule)
+    panels, item = math.ceil(max(problem.tokens, 1) / tokens), schedule.format.dtype.itemsize
+    bands = math.ceil(problem.outputs / rows)
+    places = _MULTIPROCESSORS * max(_SCHEDULERS // warps, 1)
+    stretch = math.ceil(panels * bands / places) * places / max(panels * bands, 1)
+    products = load.slots * panels * tokens
+    on_cores = isinstance(schedule, TensorCores)
+    copies = isinstance(schedule, Subwarps) or (on_cores and problem.gathered)
+    activations = problem.tokens * (problem.outputs + problem.inputs * (1 + 2 * copies))
+    # Tensor cores use each input that they load for a whole tile of rows, and the other kernels for one product.
+    input_reads = products * item / (rows if on_cores else 1)
+    return {
+        "launches": 1 + copies,
+        "memory_bytes": load.bytes + activations * item,
+        "cache_bytes": (load.bytes * panels + input_reads * on_cores) * stretch,
+        "products": products * stretch,
+        "serial_steps": load.longest / step,
+    }
+
+
+def _tile(schedule: Schedule) -> tuple[int, int, int, int]:
+    """A block's rows, tokens and warps, and how many of a row's slots it takes for each wait on memory."""
+    if isinstance(schedule, TensorCores):
+        ahead = schedule.format.stage_inputs * (schedule.depth - 1)
+        return schedule.rows, schedule.tokens, schedule.threads // 32, ahead
+    if isinstance(schedule, Subwarps):
+        return SEGMENTS, schedule.tokens, 8, 8
+    if isinstance(schedule, WarpRows):
+        return warp_rows.THREADS // schedule.lanes, schedule.tokens, warp_rows.THREADS // 32, schedule.lanes * 8
+    return 1, direct.THREADS, direct.THREADS // 32, 2
