@@ -1,0 +1,65 @@
+"""The weights and inputs that a kernel is checked and timed on. They are made where they are used, from seeds."""
+
+import numpy as np
+
+from sparsec.formats.gpu import Blocks, Csr, GpuFormat, TwoOfFour
+from sparsec.sparsity.matrix import Matrix
+
+
+def patterns_for(stored: GpuFormat) -> list[str]:
+    if isinstance(stored, Blocks):
+        return ["blocks 0.9", "blocks 0.7"]
+    if isinstance(stored, Csr):
+        return ["unstructured 0.9", "unstructured 0.98", "uneven 0.9"]
+    return ["2:4"] if isinstance(stored, TwoOfFour) else ["dense"]
+
+
+def make_weight(pattern: str, outputs: int, inputs: int, dtype: np.dtype) -> np.ndarray:
+    """As fp32 values that the type holds exactly. "uneven" has rows from empty to full."""
+    rng = np.random.default_rng(0)
+    kind, _, zeros = pattern.partition(" ")
+    density = 1 - float(zeros or 0)
+    if kind == "2:4":
+        draws = rng.random((outputs, -(-inputs // 4), 4), np.float32)
+        kept = (draws.argsort(axis=2) < 2).reshape(outputs, -1)
+    elif kind == "blocks":
+        kept = (rng.random((-(-outputs // 64), -(-inputs // 8))) < density).repeat(64, axis=0).repeat(8, axis=1)
+    elif kind == "uneven":
+        shares = rng.permutation(np.linspace(0, 1, outputs)) ** (1 / density - 1)
+        kept = rng.random((outputs, inputs), np.float32) < shares[:, None]
+    else:
+        kept = rng.random((outputs, inputs), np.float32) < density
+    values = rng.standard_normal((outputs, inputs), np.float32) / np.sqrt(inputs, dtype=np.float32)
+    return (values * kept[:outputs, :inputs]).astype(dtype).astype(np.float32)
+
+
+def make_input(tokens: int, inputs: int, dtype: np.dtype) -> np.ndarray:
+    return np.random.default_rng(tokens).standard_normal((tokens, inputs), np.float32).astype(dtype)
+
+
+class Packed:
+    def __init__(self, stored: GpuFormat, weight: np.ndarray) -> None:
+        matrix = Matrix(weight)
+        arrays = stored.pack(matrix)
+        self.weight, self.load, self._extent = weight, stored.load(matrix), stored.extent(arrays)
+        self._arrays = {name: array.reshape(-1) for name, array in arrays.items()}
+
+    def feed(self, x: np.ndarray, schedule: int) -> dict[str, np.ndarray]:
+        """For a module of `build_trial`."""
+        return {"x": x, **self._arrays, "sizes": np.empty((schedule, self._extent, 0), np.uint8)}
+
+    def error(self, x: np.ndarray, got: np.ndarray) -> float:
+        """Over the largest right value, on at most 300 tokens that include the first and the last."""
+        sample = np.unique(np.linspace(0, len(x) - 1, 300).astype(int))
+        return relative_error(got[sample], x[sample].astype(np.float64) @ self.weight.T.astype(np.float64))
+
+
+def relative_error(got: np.ndarray, right: np.ndarray) -> float:
+    """A NaN, which JSON cannot hold, counts as a huge error."""
+    difference = np.abs(got.astype(np.float64) - right).max() / max(np.abs(right).max(), 1e-30)
+    return float(np.nan_to_num(difference, nan=1e30, posinf=1e30))
+
+
+def tolerance(half: bool) -> float:
+    """Tensor cores cut their sums short rather than round them, so the error grows with a row's length."""
+    return 2e-3 if half else 1e-4

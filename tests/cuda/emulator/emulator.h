@@ -1,0 +1,50 @@
+// What the three parts of the emulator share: threads.cc, memory.cc and ptx.cc, under driver.cc.
+#pragma once
+#define EMULATOR_ITSELF
+#include <csetjmp>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "cuda_on_cpu.h"
+
+namespace emu {
+constexpr unsigned kStackBytes = 128 << 10;
+
+struct Copy { char* to; const char* from; unsigned bytes; };
+struct Product { float* to; float value; };
+
+struct Thread {
+  enum State { kReady, kWarp, kBarrier, kDone } state;
+  unsigned id;
+  dim3 index;
+  char* stack;
+  jmp_buf context;
+  // The warp-wide instruction at which the thread waits.
+  void (*instruction)(Thread** lanes);
+  unsigned mask;
+  Operand* operands;
+  // Asynchronous work lands as late as the manual allows: at the wait.
+  std::deque<std::vector<Copy>> copies;
+  std::vector<Copy> open_copies;
+  std::vector<Product> products, open_products;
+  bool wgmma_fenced;
+};
+
+extern Thread* self;
+
+[[noreturn]] void fault(const std::string& what);
+void with_warp(void (*instruction)(Thread** lanes), Operand* operands, unsigned mask = ~0u);
+// Returns the fault, or nothing.
+std::string launch(void (*kernel)(void**), void** arguments, dim3 grid, dim3 block, unsigned shared_bytes);
+
+void* allocate(size_t bytes);
+bool release(void* pointer);
+bool is_device(const void* pointer, size_t bytes);
+void begin_block(unsigned dynamic_bytes);
+void pass_barrier();
+void pass_warp_barrier(unsigned warp);
+char* shared_pointer(uint64_t address);
+void access(const Thread& thread, const void* pointer, size_t bytes, bool write);
+void begin_copy(const void* pointer, size_t bytes);
+}  // namespace emu

@@ -1,0 +1,90 @@
+"""Every schedule of every format, on the emulator. Each array has an allocation of its own, so any overrun shows."""
+
+import numpy as np
+import pytest
+
+from benchmarks.gpu.bundle import all_formats
+from benchmarks.gpu.device.cases import Packed, make_input, make_weight, patterns_for
+from benchmarks.gpu.trials import build_trial
+from sparsec.formats.gpu import Blocks, Csr, DenseRows, Fragments, TwoOfFour
+from sparsec.hardware import Gpu
+from sparsec.schedules.cuda.layer import schedules_for
+
+HOPPER = Gpu("sm_90a")
+
+
+def name_of(stored):
+    return f"{type(stored).__name__}-{stored.name}-{stored.dtype}"
+
+
+def assert_right(module, packed, x, number, name):
+    got = module.run([f"output{number}"], packed.feed(x, number))[0]
+    assert packed.error(x, got) < (1e-3 if x.dtype == np.float16 else 5e-6), (name, len(x))
+
+
+@pytest.mark.parametrize("stored", all_formats(), ids=name_of)
+def test_each_schedule_one_past_its_tile(emulator, stored):
+    """The inputs are not a whole number of chunks, and make more stages than a short ring holds."""
+    schedules = schedules_for(stored, wgmma=True)
+    tiles = [[int(size) for size in schedule.tile.split("x")] for schedule in schedules]
+    outputs, inputs = max(rows for rows, _ in tiles) + 1, 5 * 128 // stored.dtype.itemsize + 3
+    module = build_trial(schedules, outputs, inputs, HOPPER)
+    pattern = "blocks 0.3" if isinstance(stored, Blocks) else patterns_for(stored)[-1]
+    packed = Packed(stored, make_weight(pattern, outputs, inputs, stored.dtype))
+    for number, (schedule, (_, tokens)) in enumerate(zip(schedules, tiles, strict=True)):
+        assert_right(module, packed, make_input(tokens + 1, inputs, stored.dtype), number, schedule.name)
+
+
+EDGE_FORMATS = [
+    Fragments(),
+    TwoOfFour(half=True),
+    Blocks(half=True, rows=16),
+    Csr(split=True),
+    Csr(half=True),
+    DenseRows(),
+]
+
+
+@pytest.mark.parametrize("stored", EDGE_FORMATS, ids=name_of)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (32, 640)])
+def test_edges_of_the_smallest_tile(emulator, stored, outputs, inputs):
+    """Whole tiles that go round the longest ring, and the least there can be; with empty rows, and with no non-zero."""
+    schedule = schedules_for(stored)[-1]
+    module = build_trial([schedule], outputs, inputs, HOPPER)
+    weight = make_weight("2:4", outputs, inputs, stored.dtype)
+    weight[1:17] = 0
+    weight[0, 0], weight[0, 1:4] = 0.5, 0
+    tile = int(schedule.tile.split("x")[1])
+    for tokens in (1, tile - 1, tile, 2 * tile):
+        assert_right(module, Packed(stored, weight), make_input(tokens, inputs, stored.dtype), 0, schedule.name)
+    nothing = Packed(stored, np.zeros_like(weight))
+    assert not module.run(None, nothing.feed(make_input(3, inputs, stored.dtype), 0))[0].any()
+    assert module.run(None, nothing.feed(make_input(0, inputs, stored.dtype), 0))[0].shape == (0, outputs)
+
+
+@pytest.mark.parametrize("stored", [Csr(), Csr(split=True)], ids=name_of)
+def test_a_skipped_zero_spreads_no_nan(emulator, stored):
+    schedules = schedules_for(stored)[:2]
+    module = build_trial(schedules, 3, 9, HOPPER)
+    weight = np.zeros((3, 9), np.float32)
+    weight[0, 4] = weight[1, 0] = 2
+    x = np.full((1, 9), np.nan, np.float32)
+    x[0, 4] = 3
+    for number in range(len(schedules)):
+        np.testing.assert_array_equal(
+            module.run(None, Packed(stored, weight).feed(x, number))[number], [[6, np.nan, 0]]
+        )
+
+
+def test_fp32_on_tensor_cores_passes_an_infinity_on(emulator):
+    module = build_trial(schedules_for(Fragments())[-1:], 2, 2, HOPPER)
+    feed = Packed(Fragments(), np.array([[1, 1], [-0.1, 1]], np.float32)).feed(np.array([[np.inf, 1]], np.float32), 0)
+    np.testing.assert_array_equal(module.run(None, feed)[0], [[np.inf, -np.inf]])
+
+
+def test_fp16_accumulates_in_fp32(emulator):
+    """In fp16, 2048 + 1 is 2048."""
+    for stored in (Fragments(half=True), Csr(half=True), DenseRows(half=True)):
+        module = build_trial(schedules_for(stored)[-1:], 1, 1025, HOPPER)
+        weight = np.array([[2048] + [1] * 1024], np.float32)
+        assert module.run(None, Packed(stored, weight).feed(np.ones((1, 1025), np.float16), 0))[0] == 3072
