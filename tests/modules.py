@@ -52,11 +52,15 @@ def run_program(*command, status=0, **options) -> subprocess.CompletedProcess:
     return done
 
 
+def environment(**variables) -> dict[str, str]:
+    """In which Python imports this checkout's sparsec."""
+    return os.environ | {"PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"} | variables
+
+
 def run_python(script, *arguments, launcher=(), status=0, **variables) -> str:
-    """What a fresh interpreter prints. It imports this checkout's sparsec."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"} | variables
+    """What a fresh interpreter prints."""
     command = [*launcher, sys.executable, "-c", textwrap.dedent(script), *arguments]
-    return run_program(*command, status=status, env=environment).stdout
+    return run_program(*command, status=status, env=environment(**variables)).stdout
 
 
 def build_c_program(source: Path, folder: Path, triple: str, *flags) -> Path:
