@@ -50,6 +50,8 @@ _ARM = "aarch64-linux-gnu"
 _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_WIDE = ("-prefer-256-bit",)  # or LLVM splits each run of 512-bit stores in halves
+_VNNI = (*_WIDE, "+avx512vnni")
 
 # Where the processor announces each feature: glibc's number for the CPUID leaf, the register and the bit.
 _EBX, _ECX = 1, 2
@@ -74,8 +76,8 @@ CPUS = {
     for cpu in (
         Cpu("x86-64-v2", _X86, "x86-64-v2", _V2, 4, 16),
         Cpu("x86-64-v3", _X86, "x86-64-v3", _V3, 8, 16),
-        Cpu("x86-64-v4", _X86, "x86-64-v4", _V4, 16, 32, l2_bytes=1024 * KIB),
-        Cpu("x86-64-v4-vnni", _X86, "x86-64-v4", (*_V4, "avx512_vnni"), 16, 32, 32 * KIB, 1024 * KIB, ("+avx512vnni",)),
+        Cpu("x86-64-v4", _X86, "x86-64-v4", _V4, 16, 32, 32 * KIB, 1024 * KIB, _WIDE),
+        Cpu("x86-64-v4-vnni", _X86, "x86-64-v4", (*_V4, "avx512_vnni"), 16, 32, 32 * KIB, 1024 * KIB, _VNNI),
         Cpu("aarch64", _ARM, "generic", ("asimd",), 4, 32, 64 * KIB, llvm_features=("+neon",)),
         Cpu(
             "aarch64-dotprod", _ARM, "generic", ("asimd", "asimddp"), 4, 32, 64 * KIB, 512 * KIB, ("+neon", "+dotprod")
