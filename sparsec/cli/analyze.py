@@ -89,9 +89,7 @@ def _print_formats(name: str, group: list["LayerAnalysis"]) -> None:
         else [cost.format, words.size(cost.bytes), words.size(cost.index_bytes), words.duration(cost.seconds), ""]
         for cost in group[0].formats
     ]
-    terminal.table(
-        ["format", ">bytes", ">overhead", ">time", "cannot hold it, as"], rows, wrapping="cannot hold it, as"
-    )
+    terminal.table(["format", ">bytes", ">overhead", ">time", "refusal"], rows, wrapping="refusal")
     print()
 
 

@@ -65,9 +65,14 @@ def _print_kernels(result: "Profile", unfold: bool) -> None:
     if not unfold:
         grouped.sort(key=lambda item: -sum(kernel.share for kernel in item[1]))
     shown = grouped if unfold else grouped[:_ROWS_SHOWN]
-    layers.print_table(["kernel", ">time", ">share", ">GFLOP/s", ">GB/s", ">theory", ">real"], shown, _cells)
+    layers.print_table(["kernel", ">time", ">share", ">GFLOP/s", ">GB/s", ">limit", ">theory", ">real"], shown, _cells)
     if rest := [kernel for _, group in grouped[len(shown) :] for kernel in group]:
         print(f"and {len(rest)} more with {sum(kernel.share for kernel in rest):.0%} of the time, which --all lists")
+    print()
+    terminal.paragraph(
+        "limit: the share of this machine's best GFLOP/s or GB/s, whichever is nearer. theory: dense FLOPs / sparse "
+        "FLOPs. real: the gain over sparsec's dense kernel."
+    )
     print()
 
 
@@ -80,8 +85,9 @@ def _cells(group: list["KernelProfile"]) -> list[str]:
 
     cells = [words.duration(seconds), f"{sum(kernel.share for kernel in group):.0%}"]
     if not (theoretical := [kernel.theoretical_speedup for kernel in group if kernel.theoretical_speedup]):
-        return [*cells, "", "", "", ""]
+        return [*cells, *[""] * 5]
     rates = [words.billions(mean(field)) for field in ("flops_per_second", "bytes_per_second")]
+    rates.append(f"{mean('share_of_limit'):.0%}" if mean("share_of_limit") else "")
     real = words.times(mean("real_speedup")) if mean("real_speedup") else ""
     return [*cells, *rates, words.times(harmonic_mean(min(gain, 1e9) for gain in theoretical)), real]
 

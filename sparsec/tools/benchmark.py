@@ -20,7 +20,7 @@ from sparsec.tools.footprint import Footprint, measure_footprint
 from sparsec.tools.output import OptionalPath, check_outputs
 from sparsec.tools.peer import dense_feeds, onnxruntime_call
 from sparsec.tools.report import write_csv
-from sparsec.tools.timing import Timing, check_seconds, time_interleaved
+from sparsec.tools.timing import Timing, check_seconds, time_interleaved, warn_if_unsteady
 from sparsec.tools.workload import inputs_for, options_of, shapes_of
 from sparsec.verify import verify
 
@@ -115,6 +115,7 @@ def _time_case(source: Source, module: Module, feeds: Mapping[str, Any], seconds
     calls = {"sparsec": lambda: module.run(None, feeds)} | ({"onnxruntime": peer} if peer else {})
     timings = time_interleaved(calls, seconds)
     ours, theirs = timings["sparsec"], timings.get("onnxruntime")
+    warn_if_unsteady(max(timings.values(), key=lambda timing: timing.median / timing.fastest))
     shapes = shapes_of(feeds)
     first = shapes[source.inputs[0].name] if source.inputs else ()
     items = first[0] if len(first) > 1 else 1

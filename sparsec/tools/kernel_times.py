@@ -1,4 +1,4 @@
-"""What `profile` returns. Times are medians, in seconds for one call."""
+"""What `profile` returns. Times are in seconds, for a typical call."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ class KernelProfile:
     format: str | None = None
     flops_per_second: float | None = None  # counting only the non-zeros
     bytes_per_second: float | None = None  # weights, input and output
+    share_of_limit: float | None = None  # of whichever of those two rates is nearer the machine's best
     theoretical_speedup: float | None = None
     real_speedup: float | None = None  # over sparsec's dense kernel for the same layers
     overhead: float | None = None

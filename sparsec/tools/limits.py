@@ -18,6 +18,9 @@ class Limits:
     flops_per_second: float
     bytes_per_second: float
 
+    def least_seconds(self, flops: float, moved_bytes: float) -> float:
+        return max(flops / self.flops_per_second, moved_bytes / self.bytes_per_second)
+
 
 def measure_limits(threads: int) -> Limits:
     square = np.ones((_SIDE, _SIDE), np.float32)

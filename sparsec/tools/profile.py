@@ -16,15 +16,16 @@ from sparsec.frontend.read import Model, read_model
 from sparsec.frontend.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import KernelTime, Module
+from sparsec.tools import words
 from sparsec.tools.analysis.describe import ratio
 from sparsec.tools.analysis.records import Analysis, LayerAnalysis
 from sparsec.tools.analyze import analyze_plan
 from sparsec.tools.kernel_times import KernelProfile, Profile
-from sparsec.tools.limits import measure_limits
+from sparsec.tools.limits import Limits, measure_limits
 from sparsec.tools.output import OptionalPath, check_outputs, write_text
 from sparsec.tools.peer import onnxruntime_call
 from sparsec.tools.report import write_csv, write_page
-from sparsec.tools.timing import check_seconds, time_interleaved
+from sparsec.tools.timing import check_seconds, time_interleaved, warn_if_unsteady
 from sparsec.tools.workload import inputs_for, options_of, shapes_of
 from sparsec.verify import verify
 
@@ -70,7 +71,9 @@ def profile(
 
     progress.report("timing")
     timings = time_interleaved(calls, seconds)
-    kernels = tuple(_kernels(runs, dense_runs, analysis.layers))
+    warn_if_unsteady(timings["run"])
+    limits = measure_limits(module.threads) if module.target == "cpu" else None
+    kernels = tuple(_kernels(runs, dense_runs, analysis.layers, limits))
     theirs = timings["onnxruntime"].median if peer else None
     real = theirs and theirs / timings["run"].median
     result = Profile(
@@ -84,12 +87,12 @@ def profile(
         theoretical_speedup=analysis.theoretical_speedup,
         real_speedup=real,
         overhead=_overhead(analysis.theoretical_speedup, real),
-        limits=measure_limits(module.threads) if module.target == "cpu" else None,
+        limits=limits,
         kernels=kernels,
         analysis=analysis,
     )
     if trace:
-        write_text(Path(trace), _trace(sorted(runs, key=lambda run: run[-1].end if run else 0)[len(runs) // 2]))
+        write_text(Path(trace), _trace(_middle(runs)[0]))
     if report:
         write_page(report, analysis, result)
     if csv:
@@ -124,28 +127,34 @@ def _recorder(module: Module, feeds: Mapping[str, Any], runs: list[Run]) -> Call
     return record
 
 
-def _medians(runs: Sequence[Run]) -> Iterator[tuple[str, tuple[str, ...], float]]:
+def _middle(runs: Sequence[Run]) -> list[Run]:
+    """The third of the runs that lie around the median. Their mean adds up to a call, as each kernel's median would not."""
+    ordered = sorted(runs, key=lambda run: run[-1].end if run else 0)
+    return ordered[len(runs) // 3 : len(runs) - len(runs) // 3]
+
+
+def _times(runs: Sequence[Run]) -> Iterator[tuple[str, tuple[str, ...], float]]:
     """Each kernel's name, layers and time. Consecutive kernels that compute the same layers count as one."""
     same = [run for run in runs if [call.symbol for call in run] == [call.symbol for call in runs[0]]]
-    medians = np.median([[call.end - call.start for call in run] for run in same], axis=0).tolist()
-    timed = enumerate(zip(runs[0], medians, strict=True))
+    means = np.mean([[call.end - call.start for call in run] for run in _middle(same)], axis=0).tolist()
+    timed = enumerate(zip(runs[0], means, strict=True))
     for _, numbered in groupby(timed, key=lambda item: item[1][0].layers or item[0]):
         calls, times = zip(*(item for _, item in numbered), strict=True)
         yield _name(calls[0]), calls[0].layers, sum(times)
 
 
 def _name(call: KernelTime) -> str:
-    return " + ".join(call.layers) or re.sub(r"(_[0-9a-f]{8,}|_?\d+)+$", "", call.symbol) or call.symbol
+    return words.together(call.layers) or re.sub(r"(_[0-9a-f]{8,}|_?\d+)+$", "", call.symbol) or call.symbol
 
 
 def _kernels(
-    runs: Sequence[Run], dense_runs: Sequence[Run], layers: Sequence[LayerAnalysis]
+    runs: Sequence[Run], dense_runs: Sequence[Run], layers: Sequence[LayerAnalysis], limits: Limits | None
 ) -> Iterator[KernelProfile]:
     by_name = {layer.name: layer for layer in layers}
-    measured = list(_medians(runs))
+    measured = list(_times(runs))
     total = sum(seconds for *_, seconds in measured) or 1.0
     ours = _seconds_by_layer(measured, by_name)
-    dense = _seconds_by_layer(list(_medians(dense_runs)), by_name) if dense_runs else {}
+    dense = _seconds_by_layer(list(_times(dense_runs)), by_name) if dense_runs else {}
     for name, names, seconds in measured:
         kernel = KernelProfile(name, names, seconds, seconds / total)
         if not (computed := [by_name[name] for name in names if name in by_name]) or not seconds:
@@ -154,13 +163,15 @@ def _kernels(
         # A layer may run in several kernels, apart from one another; each gets the rate of the whole.
         whole = sum(ours[layer.name] for layer in computed)
         flops = sum(layer.sparse_flops for layer in computed)
+        moved = sum(layer.bytes + layer.activation_bytes for layer in computed)
         theoretical = ratio(sum(layer.dense_flops for layer in computed), flops)
         real = sum(dense.get(layer.name, 0.0) for layer in computed) / whole or None
         yield replace(
             kernel,
             format=computed[0].format,
             flops_per_second=flops / whole,
-            bytes_per_second=sum(layer.bytes + layer.activation_bytes for layer in computed) / whole,
+            bytes_per_second=moved / whole,
+            share_of_limit=limits.least_seconds(flops, moved) / whole if limits else None,
             theoretical_speedup=theoretical,
             real_speedup=real,
             overhead=_overhead(theoretical, real),

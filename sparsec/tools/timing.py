@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -11,9 +12,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from sparsec.errors import OptionError
+from sparsec.errors import OptionError, SparsecWarning
 
 _TURN_SECONDS = 0.1
+_UNSTEADY = 1.6  # the median over the fastest
+_UNSTEADY_FROM_SECONDS = 1e-3  # shorter calls vary that much on a quiet machine too
 _ERRORS_ONLY = 3
 _PORTABLE_IR_VERSION = 10
 
@@ -62,6 +65,12 @@ def time_interleaved(
 def check_seconds(seconds: object) -> None:
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
         raise OptionError(f"seconds must be a positive number; got {seconds!r}")
+
+
+def warn_if_unsteady(timing: Timing) -> None:
+    if timing.median > max(_UNSTEADY * timing.fastest, _UNSTEADY_FROM_SECONDS):
+        message = "the times vary widely, so other programs are probably using the cores; measure again without them"
+        warnings.warn(message, SparsecWarning, stacklevel=3)
 
 
 def summarise(samples: list[float]) -> Timing:

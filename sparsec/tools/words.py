@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from os.path import commonprefix
 from typing import Protocol, TypeVar
 
 
@@ -21,7 +22,18 @@ def printable(text: str) -> str:
 
 def without_operator(name: str) -> str:
     """PyTorch ends a layer's name with its operator, which says nothing new."""
-    return re.sub(r"(?<=.)/(MatMul|Gemm|Conv)(?= |$)", "", name)
+    return re.sub(r"(?<=.)/(MatMul|Gemm|Conv)$", "", name)
+
+
+def together(names: Sequence[str]) -> str:
+    """The names of merged layers, with what they share said once: "attention/{query,key,value}/MatMul"."""
+    if len(set(names)) < 2:
+        return "".join(set(names))
+    parts = [re.split(r"(?<=[/.])|(?=[/.])", name) for name in names]
+    start = len(commonprefix(parts))
+    end = len(commonprefix([some[start:][::-1] for some in parts]))
+    middles = ",".join("".join(some[start : len(some) - end]) for some in parts)
+    return "".join([*parts[0][:start], "{", middles, "}", *parts[0][len(parts[0]) - end :]])
 
 
 def size(count: float) -> str:

@@ -109,7 +109,7 @@ def _outlook(analysis: Analysis) -> str | None:
     if analysis.predicted_speedup < 1.1:
         return "As it is, the model will run about as fast as in a dense runtime."
     return (
-        f"Expect about {words.times(analysis.predicted_speedup)} the speed of a dense runtime. `sparsec benchmark` "
+        f"Expect about {analysis.predicted_speedup:.1f}x the speed of a dense runtime. `sparsec benchmark` "
         "measures it, and `sparsec profile` shows where the time goes."
     )
 

@@ -37,7 +37,7 @@ def write_page(path: str | os.PathLike[str], analysis: Analysis, profile: Profil
         tag("h1", name),
         tag("p", f"{words.shapes(analysis.input_shapes)} · {analysis.arch} · times {how}", class_="note"),
         _headlines(analysis, profile),
-        tag("ul", (tag("li", remark) for remark in analysis.advice), id="advice"),
+        tag("ul", (tag("li", _with_code(remark)) for remark in analysis.advice), id="advice"),
         tag("div", _times(analysis, profile), _speedups(analysis, profile), class_="pair"),
         *([_what_if(analysis)] if analysis.what_if else []),
         _layers(analysis.layers),
@@ -148,11 +148,12 @@ def _kernels(profile: Profile) -> Html:
             "share": (kernel.share, "{:.1%}".format),
             "GFLOP/s": (kernel.flops_per_second, words.billions),
             "GB/s": (kernel.bytes_per_second, words.billions),
+            "of the limit": (kernel.share_of_limit, "{:.0%}".format),
             "theoretical": (kernel.theoretical_speedup, words.times),
             "real": (kernel.real_speedup, words.times),
             "overhead": (kernel.overhead, words.figure),
         }
-        for kernel in profile.kernels
+        for kernel in sorted(profile.kernels, key=lambda kernel: -kernel.seconds)
     )
     note = "real = theoretical ÷ (1 + overhead)."
     if limits := profile.limits:
@@ -181,6 +182,10 @@ def _patterns(layers: Sequence[LayerAnalysis]) -> Html:
 
 def _section(title: str, note: str, content: Html, id: str) -> Html:
     return tag("section", tag("h2", title), tag("p", note, class_="note"), content, id=id)
+
+
+def _with_code(text: str) -> Iterable[str]:
+    return (tag("code", part) if number % 2 else part for number, part in enumerate(text.split("`")))
 
 
 def _counted(name: str, group: Sequence[object]) -> str:
