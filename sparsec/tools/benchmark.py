@@ -81,8 +81,6 @@ def benchmark(
         raise OptionError("the module is compiled already, so the compiler's options cannot apply; leave out either")
     source = read_model(model)
     check_outputs(source, csv)
-    for name in {name for shapes in shape_sets for name in shapes} - {port.name for port in source.inputs}:
-        raise OptionError(f"{name!r} is not an input; the inputs are {[port.name for port in source.inputs]}")
 
     if module is None:
         from sparsec.compiler import compile_model  # a module that exists is timed without loading TVM
@@ -91,6 +89,8 @@ def benchmark(
         module = compile_model(source, replace(options, input_shapes=fixed, threads=max(counts), verify=False)).module
     elif not isinstance(module, Module):
         module = load(module)
+    if {port.name for port in module.get_inputs()} != {port.name for port in source.inputs}:
+        raise OptionError(f"the module was compiled from another model than {source.label}: their inputs differ")
     feeds = [inputs_for(source, module, shapes, inputs) for shapes in shape_sets]
     if options.verify:  # the time of a wrong answer means nothing
         verify(source, module, feeds[0], weights=module.narrowed_weights)

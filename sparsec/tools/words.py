@@ -67,7 +67,7 @@ def zeros(sparsity: float) -> str:
 
 
 def shape(sizes: Iterable[object]) -> str:
-    return "x".join(map(str, sizes)) or "scalar"
+    return "x".join("?" if size is None else str(size) for size in sizes) or "scalar"
 
 
 def shapes(by_name: Mapping[str, Sequence[int]]) -> str:

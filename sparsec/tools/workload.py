@@ -7,6 +7,7 @@ from sparsec.errors import OptionError, UnsupportedError
 from sparsec.frontend.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import Module, why_not_runnable
+from sparsec.tools import words
 from sparsec.verify import generate_inputs, sizes
 from sparsec.verify.uses import Uses
 
@@ -34,12 +35,23 @@ def inputs_for(
     if given is not None:
         module.run(None, given)
         return given
+    _check_shapes(module, shapes)
     fixed = {port.name: port.shape for port in module.get_inputs() if all(isinstance(size, int) for size in port.shape)}
     return generate_inputs(source, _with_rows(source, {**fixed, **shapes}), trial=lambda feeds: module.run(None, feeds))
 
 
 def shapes_of(feeds: Mapping[str, Any]) -> sizes.Shapes:
     return {name: tuple(getattr(value, "shape", ())) for name, value in feeds.items()}
+
+
+def _check_shapes(module: Module, shapes: Mapping[str, Sequence[int]]) -> None:
+    taken = {port.name: port.shape for port in module.get_inputs()}
+    for name, shape in shapes.items():
+        if name not in taken:
+            raise OptionError(f"{name!r} is not an input; the inputs are {list(taken)}")
+        pairs = zip(taken[name], shape, strict=False)
+        if len(shape) != len(taken[name]) or any(isinstance(own, int) and own != size for own, size in pairs):
+            raise OptionError(f"the module takes {name!r} as {words.shape(taken[name])}, not {words.shape(shape)}")
 
 
 def _with_rows(source: Source, given: sizes.Declared) -> sizes.Declared:

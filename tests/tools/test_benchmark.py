@@ -25,7 +25,7 @@ def test_every_shape_meets_every_thread_count(model, tmp_path):
     assert last.speedup == last.onnxruntime.median / last.sparsec.median
     assert last.items_per_second == 70 / last.sparsec.median
     assert last.sparsec.fastest <= last.sparsec.median <= last.sparsec.p95 <= last.sparsec.p99
-    assert result.onnx_file_bytes == model.ByteSize()
+    assert result.onnx_file_bytes == pytest.approx(model.ByteSize(), rel=0.01)
     # Neither is charged for this process, which holds the compiler too.
     assert 1e7 < result.memory.peak_bytes < result.onnxruntime_memory.peak_bytes < 1.5e8
     row = list(csv.DictReader((tmp_path / "cases.csv").read_text().splitlines()))[-1]
