@@ -41,6 +41,8 @@ class Library:
         exports.sparsec_module_open.argtypes = [pointer, ctypes.c_int64, ctypes.c_int]
         exports.sparsec_module_open.restype = pointer
         exports.sparsec_module_run.argtypes = [pointer] * 4
+        exports.sparsec_module_recycle.argtypes = [pointer, ctypes.c_int64, pointer]
+        exports.sparsec_module_recycle.restype = None
         exports.sparsec_module_close.argtypes = [pointer]
         exports.sparsec_module_close.restype = None
         exports.sparsec_module_error.restype = ctypes.c_char_p

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ import numpy as np
 
 from sparsec import hardware
 from sparsec.errors import InputError, ModuleError, OptionError
-from sparsec.runtime import storage, tensors
+from sparsec.runtime import device, storage, tensors
 from sparsec.runtime.library import ON_DEVICE, ON_HOST, Library, choose_variant, refusal
 from sparsec.runtime.manifest import MANIFEST, Layer, Port
+from sparsec.runtime.outputs import as_output
 from sparsec.runtime.sparse import as_sparse_input
 
 
@@ -135,10 +135,10 @@ class Module:
             complete = False
         if not complete:
             raise self._wrong_names(feed)
-        device: Any = None if self.target == "cpu" else _device()
+        on_gpu = self.target != "cpu"
         request: list[int] = []
         for position, port in enumerate(self._inputs):  # `values` keeps each converted input alive during the call
-            if device and (resident := device.as_input(library, port, values[position])) is not None:
+            if on_gpu and (resident := device.as_input(library, port, values[position])) is not None:
                 values[position] = resident
                 request += (resident.address, ON_DEVICE, *resident.shape)
                 continue
@@ -151,11 +151,11 @@ class Module:
             request += (array.ctypes.data, ON_HOST, *shape)
         reply = library.run(request, marks)
         outputs, start = [], 0
-        for port in self._outputs:
+        for position, port in enumerate(self._outputs):
             end = start + 2 + len(port.shape)
             tensor = reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)
-            on_device = device and reply[start + 1] == ON_DEVICE
-            outputs.append(device.as_output(library, *tensor) if on_device else tensors.as_output(*tensor))
+            on_device = reply[start + 1] == ON_DEVICE
+            outputs.append(device.as_output(library, *tensor) if on_device else as_output(library, position, *tensor))
             start = end
         return outputs
 
@@ -183,13 +183,6 @@ def why_not_runnable(module: Module) -> str | None:
     except ModuleError as error:
         return refusal(module._variant) or str(error)
     return None
-
-
-def _device() -> Any:
-    try:
-        return import_module("sparsec.runtime.device")
-    except ModuleNotFoundError:
-        return None
 
 
 def _as_path(path: object) -> Path:

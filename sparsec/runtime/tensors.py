@@ -1,6 +1,5 @@
-"""Turn what a caller passes into arrays that kernels can read, and what they wrote into arrays that it owns."""
+"""Turn what a caller passes into arrays that kernels can read."""
 
-import ctypes
 import difflib
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -10,9 +9,6 @@ import numpy as np
 
 from sparsec.errors import InputError, ModuleError
 from sparsec.runtime.manifest import Port
-
-_free = ctypes.PyDLL(None).free
-_free.argtypes, _free.restype = [ctypes.c_void_p], None
 
 
 @cache
@@ -78,21 +74,3 @@ def unknown_name(role: str, name: object, known: Iterable[str]) -> InputError:
         return InputError(f"the model has no {role} {name!r}; did you mean {near[0]!r}?")
     listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
     return InputError(f"the model has no {role} {name!r}; its {role}s are {listed or 'none'}")
-
-
-class _Allocation:
-    """Memory from the library's malloc, freed when the last array that views it goes."""
-
-    __slots__ = ("__array_interface__",)
-
-    def __init__(self, address: int, shape: tuple[int, ...], typestr: str) -> None:
-        self.__array_interface__: Any = {"data": (address, False), "shape": shape, "typestr": typestr, "version": 3}
-
-    def __del__(self, free: Any = _free) -> None:  # the module's globals may be gone when the interpreter exits
-        free(self.__array_interface__["data"][0])
-
-
-def as_output(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    if dtype.isbuiltin == 1:
-        return np.asarray(_Allocation(address, shape, dtype.str))
-    return np.asarray(_Allocation(address, shape, f"<u{dtype.itemsize}")).view(dtype)

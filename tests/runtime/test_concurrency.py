@@ -151,6 +151,20 @@ def test_a_call_in_the_steady_state_touches_no_new_memory(folder):
     assert later < 60 < first
 
 
+def test_a_large_output_s_memory_is_reused_only_once_nothing_views_it():
+    module, feed = small_module().with_threads(1), small_feed(4000)
+    view = module.run(None, feed)[1][::2]
+    address, values = view.ctypes.data, view.copy()
+    other = module.run(None, feed | {"x": -feed["x"]})
+    assert np.array_equal(view, values)
+    del view
+    rival = np.empty((4001, 48), np.float32)  # would take that memory if it had been freed
+    assert module.run(None, feed)[1].ctypes.data == address != rival.ctypes.data
+    for batch in (9000, 400, 4000):
+        other = module.run(None, small_feed(batch))
+        assert_right(other, small_feed(batch))
+
+
 def test_a_call_that_needs_too_much_memory_is_an_error():
     g = Graph()
     column = g.input("column", ["n", 1])

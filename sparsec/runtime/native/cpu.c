@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALLEST_PAGE = 4096 };
-
 void device_open(Module* module, Frame* report) {}
 
 void device_close(Module* module) {}
@@ -31,7 +29,7 @@ void* device_input(Frame* frame, int64_t slot, void* data, Location location, si
 }
 
 void* device_output(Frame* frame, int64_t output, size_t bytes) {
-  return frame->outputs[output] = aligned_alloc(ALIGNMENT, (bytes + SLACK + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT);
+  return frame->outputs[output] = allocate_output(frame->module, output, bytes);
 }
 
 void* device_deliver(Frame* frame, int64_t output, const void* data, size_t bytes, Location* location) {

@@ -141,7 +141,7 @@ void* device_deliver(Frame* frame, int64_t output, const void* data, size_t byte
   if (lane_of(frame)->outputs_stay) {
     *location = ON_DEVICE;
     if (!frame->outputs[output] && device_output(frame, output, bytes)) device_copy(frame, frame->outputs[output], data, bytes);
-  } else if ((frame->outputs[output] = aligned_alloc(ALIGNMENT, bytes / ALIGNMENT * ALIGNMENT + ALIGNMENT))) {
+  } else if ((frame->outputs[output] = allocate_output(frame->module, output, bytes))) {
     start_reading(frame, frame->outputs[output], data, bytes);
   }
   return frame->outputs[output];

@@ -1,11 +1,15 @@
 /* Host memory that grows on demand and is then kept, so that a call in the steady state allocates nothing. */
 #include "module.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { MAPPED_FROM = 64 << 10, HUGE_PAGE = 2 << 20 };
+
+static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 void block_free(Block* block) {
   if (block->bytes >= MAPPED_FROM) {
@@ -34,11 +38,29 @@ bool block_grow(Block* block, size_t bytes) {
   /* A decoder's tensors grow a little with every call. */
   size_t headroom = block->bytes + block->bytes / 4;
   size_t wanted = bytes + SLACK > headroom ? bytes + SLACK : headroom;
-  wanted = (wanted + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+  wanted = round_up(wanted, ALIGNMENT);
   block_free(block);
   void* data = allocate_zeros(wanted);
   if (data) *block = (Block){data, wanted};
   return data != NULL;
+}
+
+/* malloc returns large blocks to the system, and faulting them in again can cost as much as computing them. */
+void* allocate_output(Module* module, int64_t output, size_t bytes) {
+  size_t wanted = bytes + SLACK;
+  void* spare = bytes < MAPPED_FROM ? NULL : atomic_exchange(&module->spares[output], NULL);
+  if (spare) {
+    size_t room = malloc_usable_size(spare);
+    if (wanted <= room && room <= 4 * wanted) return spare;
+    if (room < wanted) wanted += wanted / 4;
+    free(spare);
+  }
+  char* data = aligned_alloc(ALIGNMENT, round_up(wanted, ALIGNMENT));
+  if (data && bytes >= 2 * HUGE_PAGE) {
+    char* first_page = (char*)round_up((uintptr_t)data, getpagesize());
+    madvise(first_page, data + bytes - first_page, MADV_HUGEPAGE);
+  }
+  return data;
 }
 
 void scratch_free(Scratch* scratch) {

@@ -1,4 +1,4 @@
-/* What a module's library exports: open, run, close and the last error. */
+/* What a module's library exports: open, run, recycle, close and the last error. */
 #include "module.h"
 
 #include <stdarg.h>
@@ -51,12 +51,15 @@ static Frame* take_frame(Module* module) {
 }
 
 Module* sparsec_module_open(const void* weights, int64_t weight_bytes, int threads) {
-  Module* module = calloc(1, sizeof(Module));
+  Layout layout;
+  sparsec_layout(&layout);
+  Module* module = calloc(1, sizeof(Module) + layout.outputs * sizeof(void*));
   if (!module) {
     report(NO_MEMORY, "out of memory");
     return NULL;
   }
-  sparsec_layout(&module->layout);
+  module->layout = layout;
+  module->spares = (_Atomic(void*)*)(module + 1);
   module->weights = weights;
   module->weight_bytes = (size_t)weight_bytes;
   module->threads = threads;
@@ -93,6 +96,11 @@ int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, d
   return status;
 }
 
+/* Instead of `free`: the next call may write that output into the same memory. */
+void sparsec_module_recycle(Module* module, int64_t output, void* data) {
+  free(atomic_exchange(&module->spares[output], data));
+}
+
 void sparsec_module_close(Module* module) {
   pool_stop(module);
   for (Frame *frame = module->frames, *next; frame; frame = next) {
@@ -101,6 +109,7 @@ void sparsec_module_close(Module* module) {
     scratch_free(&frame->scratch);
     free(frame);
   }
+  for (int64_t output = 0; output < module->layout.outputs; output++) free(module->spares[output]);
   device_close(module);
   free(module);
 }

@@ -11,6 +11,7 @@
 enum {
   ALIGNMENT = 64, /* of every buffer that the runtime allocates */
   SLACK = 64,     /* bytes that a kernel may read past the end of any buffer */
+  SMALLEST_PAGE = 4096,
   MESSAGE_BYTES = 1024,
   SCRATCH_BLOCKS = 64,
 };
@@ -44,6 +45,7 @@ typedef struct {
   int threads;
   _Atomic(Pool*) pool;
   _Atomic(Frame*) frames;
+  _Atomic(void*)* spares; /* for each output, memory that a caller has given back */
   void* device; /* the device file's own state */
 } Module;
 
@@ -87,6 +89,7 @@ void* reserve_slot(Frame* frame, int64_t slot, int64_t bytes);
 bool block_grow(Block* block, size_t bytes);
 void block_free(Block* block);
 void scratch_free(Scratch* scratch);
+void* allocate_output(Module* module, int64_t output, size_t bytes); /* the caller may `free` it */
 
 /* threads.c */
 void pool_stop(Module* module);
