@@ -22,7 +22,7 @@ from sparsec.schedules.tir import Expr, Pointer, Register, divide, function, let
 MOST_TAPS = 128  # the window is unrolled
 MOST_STRIDE = 4
 _UNROLLED_PRODUCTS = 200
-_MOST_ROWS = 8
+_MOST_ROWS = 14
 _PAIRED_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)  # in which one AVX shuffle leaves every second pixel; its own inverse
 
 
@@ -39,7 +39,7 @@ class Stencil:
         height, width = output
         most = min(max(_UNROLLED_PRODUCTS // window.taps, 1), _MOST_ROWS)
         rows = min(range(most, 0, -1), key=lambda rows: -(-height // rows) * (rows + 1))
-        return Stencil(kind, window, min(lanes, 8) if width < 16 else lanes, rows)
+        return Stencil(kind, window, min(lanes, 8) if width <= 8 else lanes, rows)
 
     @property
     def order(self) -> Sequence[int]:
