@@ -139,6 +139,13 @@ def view(pointer: Pointer, dtype: str | None = None) -> Pointer:
     return _array_at(T.Bind(tirx.reinterpret(data.ty, pointer.address), var=data), dtype)
 
 
+def anchored(pointer: Pointer) -> Pointer:
+    """A view that LLVM must hold in one register. Intel cores split an FMA whose address has an index into two."""
+    dtype, address = str(pointer.buffer.dtype), tirx.reinterpret("uint64", pointer.address).astype("int64")
+    data = _address_variable("anchor", dtype)
+    return _array_at(T.Bind(tirx.reinterpret(data.ty, (address & index(-4)).astype("uint64")), var=data), dtype)
+
+
 @contextmanager
 def loop(start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Expr]:
     """Like `range`."""

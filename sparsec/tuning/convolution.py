@@ -19,6 +19,7 @@ _OFFERS_PER_NAME = 4  # the tuner may measure them
 _MOST_VECTORS = 14
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
+_EXPOSED = 0.3  # of the time to fetch from L2, what the arithmetic does not hide
 _MEMORY_BYTES_PER_CYCLE = 6
 
 
@@ -78,6 +79,8 @@ def predict_seconds(format: Csf, work: Work, cpu: Cpu) -> float:
     vector_bytes, groups = 4 * tiling.lanes, [len(group) for group in register_groups(format, cpu)]
     slices = work.groups * math.ceil(pattern.rows / work.groups / rows) * format.tiles(pattern.columns)
     steps = format.entries(pattern) / format.height
+    # Sorted lengths fall by about five deviations over a tile, and a slice pads its members to the longest.
+    steps += (format.height - 1) / format.height * 2.5 * math.sqrt(steps / slices) * format.tiles(pattern.columns)
     if format.family == "dense":
         steps = max(steps, slices / format.tiles(pattern.columns) * pattern.columns * (not pattern.empty_rows))
     staged = tiling.staged_vectors(format.channels) * vector_bytes
@@ -86,10 +89,10 @@ def predict_seconds(format: Csf, work: Work, cpu: Cpu) -> float:
     def step_cycles(vectors: int) -> float:
         loads = format.height * (vectors + format.block + 0.5)
         issue = max(rows * vectors / 2 * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.15)
-        return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE
+        return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE * _EXPOSED
 
     product = steps * sum(map(step_cycles, groups))
-    sums = slices * (rows * tiling.vectors * vector_bytes / _L2_BYTES_PER_CYCLE + 12 * len(groups))
+    sums = slices * (rows * tiling.vectors * vector_bytes / _L2_BYTES_PER_CYCLE + 14 * len(groups))
     stride = tiling.window.strides[1]
     per_vector = tiling.strips * 1.5 * stride if stride <= 2 else 2 * tiling.lanes
     bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(tiling, cpu))
@@ -112,7 +115,7 @@ def _formats(work: Work, asked: str, cpu: Cpu) -> Iterator[Csf]:
         for channels in _channel_tiles(tiling, work.inputs, cpu):
             plain = Csf(tiling, channels, family="sell" if asked == "sell" else "csf")
             yield from (
-                replace(plain, height=height) for height in (1, 2, 4) if height * tiling.vectors < cpu.registers
+                replace(plain, height=height) for height in (1, 2) if height * tiling.vectors < cpu.registers
             )
             yield from (replace(plain, block=block, family="bsr") for block in blocks)
             yield from (replace(plain, block=block, family="dense") for block in (3, 4, 6))
@@ -139,5 +142,5 @@ def _even_pieces(size: int) -> list[int]:
 def _channel_tiles(tiling: Tiling, inputs: int, cpu: Cpu) -> list[int]:
     """Equal tiles that about fill the L1 cache, or that give some of it up for longer rows."""
     channel_bytes = tiling.channel_vectors * tiling.lanes * 4
-    limits = (max(int(share * cpu.l1_bytes) // channel_bytes, 1) for share in (0.8, 1.1, 2.2))
+    limits = (max(int(share * cpu.l1_bytes) // channel_bytes, 1) for share in (0.8, 1.1, 1.6, 3))
     return sorted({math.ceil(inputs / math.ceil(inputs / most)) for most in limits})

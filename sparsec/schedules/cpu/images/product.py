@@ -13,6 +13,7 @@ from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
     Expr,
     Register,
+    anchored,
     either,
     function,
     index,
@@ -82,7 +83,7 @@ def product_routine(format: Csf, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
             with loop(begin, end) as at:
                 for member in range(height):
                     entry = at * height + member
-                    source = view(staged + index(offsets[entry]) * OFFSET_UNIT)
+                    source = anchored(staged + index(offsets[entry]) * OFFSET_UNIT)
                     inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
                     for row in range(block):
                         weight = let(splat(values[entry * block + row], lanes))
