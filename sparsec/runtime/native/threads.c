@@ -42,14 +42,16 @@ typedef struct {
 
 struct Pool {
   _Alignas(ALIGNMENT) _Atomic uint32_t round; /* counts the loops; workers sleep on it */
-  _Atomic uint32_t door;                      /* OPEN, plus the number of workers inside the loop */
-  atomic_int sleepers, result;
   Body body;
   Group group;
   void* closure;
   Frame* frame;
-  _Alignas(ALIGNMENT) atomic_bool busy, stopping;
   int size, forks;
+  atomic_bool stopping;
+  /* Apart, so that workers who come and go do not disturb those who spin on `round` or read the loop. */
+  _Alignas(ALIGNMENT) _Atomic uint32_t door; /* OPEN, plus the number of workers inside the loop */
+  atomic_int sleepers, result;
+  _Alignas(ALIGNMENT) atomic_bool busy;
   Worker workers[]; /* the first stands for the caller */
 };
 
