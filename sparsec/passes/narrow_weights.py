@@ -20,7 +20,7 @@ STORED_TYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 
 @dataclass(frozen=True)
-class _Narrow:
+class Narrow:
     weight: Matrix
     stored: str
     note: str
@@ -38,7 +38,7 @@ def narrow_weights(options: Options) -> tvm.transform.Pass:
     return graph_pass("NarrowWeights", rewrite)
 
 
-def _with_weight(layer: Layer, narrow: _Narrow) -> Layer:
+def _with_weight(layer: Layer, narrow: Narrow) -> Layer:
     notes = (*layer.notes, narrow.note)
     layer = replace(layer, weight=narrow.weight, stored=narrow.stored, pattern=None, notes=notes)
     if narrow.scales is None:
@@ -49,24 +49,23 @@ def _with_weight(layer: Layer, narrow: _Narrow) -> Layer:
     return replace(layer, epilogue=(rescale, *layer.epilogue[len(biases) :]), folded=folded)
 
 
-def _narrow(weight: Matrix, own: str, asked: str | None) -> _Narrow | None:
+def _narrow(weight: Matrix, own: str, asked: str | None) -> Narrow | None:
     if isinstance(weight, QuantisedMatrix):
         if not weight.per_row:
             return None
-        low, high = weight.extremes
-        stored = "int8" if low >= -128 and high <= 127 else "float16"  # less its zero-point, a level has nine bits
-        return _Narrow(Matrix(weight.levels), stored, "int8 weights", np.ascontiguousarray(weight.scales[:, 0]))
+        stored = "int8" if weight.levels.dtype == np.int8 else "float16"  # less its zero-point, a level has nine bits
+        return Narrow(Matrix(weight.levels), stored, "int8 weights", np.ascontiguousarray(weight.scales[:, 0]))
     if asked and VALUE_BYTES[STORED_TYPES[asked]] < VALUE_BYTES.get(own, 4):
-        return _rounded(weight, asked)
+        return rounded(weight, asked)
     if own not in ("float16", "bfloat16"):
         return None
     with np.errstate(over="ignore"):
         values = weight.csr.data if weight.sparsity > 0.5 else weight.dense()
         exact = np.array_equal(widened(narrowed(values, own)), values, equal_nan=True)
-    return _Narrow(weight, own, f"{own} weights") if exact else None
+    return Narrow(weight, own, f"{own} weights") if exact else None
 
 
-def _rounded(weight: Matrix, asked: str) -> _Narrow:
+def rounded(weight: Matrix, asked: str) -> Narrow:
     """int8 has a scale for each row. Zeros stay zeros."""
     stored, scales = STORED_TYPES[asked], None
     csr = weight.csr if weight.sparsity > 0.5 else None
@@ -83,8 +82,8 @@ def _rounded(weight: Matrix, asked: str) -> _Narrow:
             error = kept - values
         relative = np.linalg.norm(error) / max(np.linalg.norm(values), np.finfo(np.float32).tiny)
     if not np.isfinite(relative):
-        return _Narrow(weight, "float32", f"not narrowed, as {asked} cannot hold all its values")
+        return Narrow(weight, "float32", f"not narrowed, as {asked} cannot hold all its values")
     result = narrowed(kept, "int8") if stored == "int8" else kept
     if csr is not None:
         result = scipy.sparse.csr_array((result, csr.indices, csr.indptr), shape=weight.shape)
-    return _Narrow(Matrix(result), stored, f"weights narrowed to {asked}, with an error of {relative:.2%}", scales)
+    return Narrow(Matrix(result), stored, f"weights narrowed to {asked}, with an error of {relative:.2%}", scales)

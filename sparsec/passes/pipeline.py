@@ -28,6 +28,7 @@ from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
 from sparsec.passes.lower_rows import lower_rows
 from sparsec.passes.merge_siblings import merge_siblings
+from sparsec.passes.narrow_tables import narrow_tables
 from sparsec.passes.narrow_weights import narrow_weights
 from sparsec.passes.quantise_panels import quantise_panels
 from sparsec.passes.report_balance import report_balance
@@ -49,6 +50,7 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         remove_channels(),
         simplify_convolutions(),
         narrow_weights(options),
+        narrow_tables(options),
         detect_sparsity(),
     ]
     if isinstance(device, Gpu):

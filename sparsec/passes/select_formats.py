@@ -15,7 +15,9 @@ from sparsec.ops.quantised import IntegerLinear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, same_size, tokens_of, ungrouped
+from sparsec.sparsity.quantised import QuantisedMatrix
 from sparsec.tuning.choice import AnyLayer, choose
+from sparsec.tuning.grouped import grouped_offers
 from sparsec.tuning.integer import integer_offers
 from sparsec.tuning.linear import USUAL_TOKENS, Demand, linear_offers
 
@@ -41,6 +43,7 @@ def select_formats(options: Options, cpu: Cpu) -> tvm.transform.Pass:
     def bid(graph: Graph, var: Var, layer: Linear) -> Bids:
         demand = _demand(graph, var)
         offers = integer_offers if isinstance(layer, IntegerLinear) else linear_offers
+        offers = grouped_offers if isinstance(layer.weight, QuantisedMatrix) else offers
         return offers(layer, demand, options, cpu), demand.tokens
 
     return selection_pass("SelectFormats", Linear, bid, options)

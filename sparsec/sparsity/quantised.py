@@ -28,8 +28,11 @@ class QuantisedMatrix(Matrix):
         return bool(self.scales.shape[1] == 1)
 
     @cached_property
-    def extremes(self) -> tuple[int, int]:
-        return int(self.levels.min(initial=0)), int(self.levels.max(initial=0))
+    def group_extremes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest of zero and each group's levels."""
+        starts = np.arange(0, self.shape[1], self.group)
+        low, high = (pick(pick.reduceat(self.levels, starts, axis=1), 0) for pick in (np.minimum, np.maximum))
+        return low.astype(np.int16), high.astype(np.int16)
 
     @cached_property
     def csr(self) -> scipy.sparse.csr_array:

@@ -14,6 +14,7 @@ from sparsec.verify import sizes
 from sparsec.verify.inputs import fill
 from sparsec.verify.locate import Locator, Rebuild
 from sparsec.verify.reference import Feeds, Reference, Unavailable
+from sparsec.verify.sensitivity import excusable_rms
 from sparsec.verify.tolerances import Difference, Tolerances
 from sparsec.verify.uses import Uses
 
@@ -58,7 +59,8 @@ def verify(
                 difference = tolerances.compare(name, got[name], want[name])
                 if not difference.passed:
                     noise = _noise(reference, feeds, name, want[name])
-                    difference = tolerances.compare(name, got[name], want[name], noise)
+                    rms = excusable_rms(source, feeds, name, want[name]) if tolerances.quantised else 0.0
+                    difference = tolerances.compare(name, got[name], want[name], noise, rms)
                 if not difference.passed:
                     del reference, runs  # locating loads the model again
                     where = Locator(source, feeds, tolerances, rebuild).explain(name)

@@ -31,12 +31,14 @@ class Unavailable(Exception):
 
 
 class Reference:
-    def __init__(self, source: Source, probes: Sequence[str] = ()) -> None:
-        """`probes` are inner values that `run` is to return as well."""
+    def __init__(self, source: Source, probes: Sequence[str] = (), constants: Feeds | None = None) -> None:
+        """`probes` are inner values that `run` is to return as well. `constants` replace the file's own."""
         _check_memory(source)
         source.release()
         self._names = list(dict.fromkeys([*(port.name for port in source.outputs), *probes]))
         patch = onnx.ModelProto()
+        for name, array in (constants or {}).items():
+            patch.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         for name in self._names[len({port.name for port in source.outputs}) :]:
             patch.graph.output.add(name=name)
         try:

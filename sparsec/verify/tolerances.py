@@ -40,9 +40,9 @@ class Tolerances:
         types |= uses.cast_types
         self._rtol, self._atol = _BY_TYPE[next((name for name in ("bfloat16", "float16") if name in types), "float32")]
         roundings = sum(node.op_type.startswith(_ROUNDING) for node in uses.nodes)
-        self._quantised = roundings > 0
+        self.quantised = roundings > 0
         self._rms = _BY_NARROWING.get(weights or "", 0.0)
-        if self._quantised:
+        if self.quantised:
             self._rms = max(self._rms, _SHALLOW_QUANTISED if roundings <= _SHALLOW_ROUNDINGS else _DEEP_QUANTISED)
         self._choosing = bool(uses.operators & _CHOOSING)
         self._steps = {
@@ -51,8 +51,8 @@ class Tolerances:
             if node.op_type == "DequantizeLinear" and isinstance(source.constants.get(node.input[1]), np.ndarray)
         }
 
-    def compare(self, name: str, got: np.ndarray, want: np.ndarray, noise: float = 0.0) -> Difference:
-        """`noise` is an error that the reference itself cannot rule out."""
+    def compare(self, name: str, got: np.ndarray, want: np.ndarray, noise: float = 0.0, rms: float = 0.0) -> Difference:
+        """`noise` is an error that the reference itself cannot rule out, and `rms` a relative one."""
         got, want = np.asarray(got), np.asarray(want)
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             detail = f"it is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
@@ -75,7 +75,7 @@ class Tolerances:
         relative = _rms(error[ordinary]) / magnitude if magnitude else (np.inf if error.any() else 0.0)
 
         if whole:
-            allowed = np.full(error.shape, float(self._quantised and want.dtype.itemsize <= 2 and want.dtype != bool))
+            allowed = np.full(error.shape, float(self.quantised and want.dtype.itemsize <= 2 and want.dtype != bool))
         else:
             floor = max(self._atol * magnitude, 1e-3 * self._atol, 1.001 * self._steps.get(name, 0), noise)
             allowed = floor + self._rtol * np.abs(np.where(np.isfinite(theirs), theirs, 0))
@@ -89,7 +89,7 @@ class Tolerances:
             )
             if whole and self._choosing:
                 tie = wrong <= max(_TIES, 2 * self._rms) * want.size or (self._rms > 0 and wrong == 1)
-            passed = tie or (0 < relative <= self._rms and not (error > allowed)[~ordinary].any())
+            passed = tie or (0 < relative <= max(self._rms, rms) and not (error > allowed)[~ordinary].any())
         compared = int(want.size - undefined.sum())
         return Difference(name, float(error.max()), float(allowed[worst]), relative, passed, detail, compared, tie)
 

@@ -3,10 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sparsec.formats.images.tiling import Window
 from sparsec.formats.integer import IntegerBlocks, IntegerDense, IntegerGathered
+from sparsec.formats.integer.grouped import grouped_format
+from sparsec.formats.integer.unfolded import Lines, Unfolded
 from sparsec.formats.integer.words import gathered_words, neighbour_words
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
+from sparsec.sparsity.quantised import QuantisedMatrix
 
 KINDS = (IntegerDense, IntegerBlocks, IntegerGathered)
 
@@ -49,6 +53,22 @@ def test_packing_loses_nothing_and_cannot_saturate(kind, shape, limits, density,
         pairs = 255 * words.values.astype(int).reshape(-1, 2)
         assert pairs.clip(min=0).sum(axis=1).max(initial=0) < 2**15
         assert pairs.clip(max=0).sum(axis=1).min(initial=0) >= -(2**15)
+
+
+@pytest.mark.parametrize(("limits", "name"), [((-11, 4), "dense-int4"), ((-200, 55), "dense-int8")])
+def test_grouped_levels_are_packed_without_loss(limits, name):
+    rng = np.random.default_rng(0)
+    matrix = QuantisedMatrix(rng.integers(*limits, (70, 40), np.int16, endpoint=True), rng.random((70, 3)), 16)
+    format = grouped_format(matrix, 1)
+    assert format.name == name
+    np.testing.assert_array_equal(format.unpack(format.pack(matrix), matrix.shape), matrix.dense())
+
+
+def test_an_unfolded_weight_has_its_groups_on_the_diagonal():
+    weight, lines = Matrix(np.array([[1, 2, 3, 4], [5, 6, 7, 8]])), Lines(taps=2, groups=2, by_tap=True)
+    assert lines.arranged(weight).dense().tolist() == [[1, 3, 0, 0, 2, 4, 0, 0], [0, 0, 5, 7, 0, 0, 6, 8]]
+    format = Unfolded(IntegerBlocks(), Window((1, 2)), lines)
+    np.testing.assert_array_equal(format.unpack(format.pack(weight), weight.shape), weight.dense())
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -145,7 +145,24 @@ def test_matmul_n_bits(bits, zeros):
     extra = {None: "", "packed": bytes_like(g, 20, -(-3 * bits // 8)), "float": 8 + g.random(20, 3)}[zeros]
     arguments = (g.input("x", (5, 80)), bytes_like(g, 20, 3, 4 * bits), g.scales(60, 80), extra, "", g.random(20))
     model = g.model(g.op("MatMulNBits", *arguments, N=20, K=80, bits=bits, block_size=32, domain=MICROSOFT))
-    assert [layer.shape for layer in assert_matches(model, {"x": g.random(5, 80)}).layers] == [(20, 80)]
+    (layer,) = assert_matches(model, {"x": g.random(5, 80)}).layers
+    assert (layer.shape, layer.format) == ((20, 80), "dense" if zeros == "float" else f"dense-int{max(bits, 4)}")
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.95])
+def test_four_bit_weights_stay_small_and_their_zeros_are_found(sparsity):
+    g = QuantisedGraph()
+    stored = np.where(g.rng.random((200, 256)) < sparsity, 8, g.rng.integers(0, 16, (200, 256))).astype(np.uint8)
+    arguments = (
+        g.input("x", ("n", 256)),
+        (stored[:, ::2] | stored[:, 1::2] << 4).reshape(200, 4, 32),
+        g.scales(800, 9),
+    )
+    model = g.model(g.op("MatMulNBits", *arguments, N=200, K=256, bits=4, block_size=64, domain=MICROSOFT))
+    (layer,) = assert_matches(model, *({"x": g.random(tokens, 256)} for tokens in (1, 3, 20))).layers
+    assert layer.sparsity == pytest.approx(np.mean(stored == 8))
+    assert layer.format.startswith("dense") == (not sparsity)
+    assert layer.bytes < stored.size
 
 
 def test_four_bit_weights_in_blocks_as_qdq_and_as_a_table():
@@ -169,7 +186,7 @@ def test_activations_of_other_types_are_refused_by_name(dtype):
 def test_other_schemes_are_refused_by_name():
     g = QuantisedGraph()
     arguments = (g.input("x", (2, 16)), bytes_like(g, 32), g.random(4))
-    with pytest.raises(sparsec.SparsecError, match="MatMulBnb4.*NF4"):
+    with pytest.raises(sparsec.SparsecError, match=r"MatMulBnb4.*NF4"):
         sparsec.compile(g.model(g.op("MatMulBnb4", *arguments, K=16, N=4, block_size=16, domain=MICROSOFT)))
 
 

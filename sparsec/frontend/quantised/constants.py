@@ -54,7 +54,7 @@ class QuantisedConstant(Deferred):
                 return None
             scale = self.spread(scale)
         levels = self.levels().reshape(shape[0], -1)
-        if levels.itemsize > 1 and levels.min() >= -128 and levels.max() <= 127:
+        if levels.dtype != np.int8 and levels.min() >= -128 and levels.max() <= 127:
             levels = levels.astype(np.int8)
         matrix = QuantisedMatrix(levels, scale.reshape(len(scale), -1), self.block if grouped else None)
         name = node.proto.name or node.scope.stored_name(node.proto.input[index])

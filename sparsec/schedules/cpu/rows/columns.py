@@ -8,6 +8,7 @@ from tvm import tirx
 
 from sparsec.formats.rows.base import UNIT
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.integer.grouped import GroupedColumn
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.rows.band import Band, band_routine
 from sparsec.schedules.cpu.rows.lanes import LINE_BYTES, expand, expand_guided, per_line
@@ -71,7 +72,7 @@ class BitmaskColumn:
         prefetch(self._masks + (row >> self._shift))
 
 
-Column = type[DenseColumn] | type[BitmaskColumn]
+Column = type[DenseColumn] | type[BitmaskColumn] | type[GroupedColumn]
 
 
 def list_columns(tokens: int, skip: bool) -> tirx.PrimFunc:

@@ -6,10 +6,12 @@ from functools import cache
 
 from tvm import tirx
 
+from sparsec.formats.integer.grouped import GroupedBytes, GroupedNibbles
 from sparsec.formats.rows.base import RowFormat
 from sparsec.formats.rows.columns import BitmaskColumns, Csc, DenseColumns
 from sparsec.formats.rows.gathered import Gathered, Switched
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.integer.grouped import GroupedColumn
 from sparsec.schedules.cpu.rows import columns, expanded, gathered
 
 MOST_LISTED_TOKENS = 4
@@ -19,6 +21,8 @@ NARROW, WIDE = 4, 16  # tokens that sliced ELL takes at a time
 COLUMN_READERS: Mapping[type[RowFormat], columns.Column] = {
     DenseColumns: columns.DenseColumn,
     BitmaskColumns: columns.BitmaskColumn,
+    GroupedBytes: GroupedColumn,
+    GroupedNibbles: GroupedColumn,
 }
 
 
