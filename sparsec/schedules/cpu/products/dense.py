@@ -5,7 +5,9 @@ from sparsec.schedules.cpu.narrow import widened_run
 from sparsec.schedules.cpu.panels import PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import Tile, most_vectors
-from sparsec.schedules.tir import Expr, let, loop, remainder, smaller, view
+from sparsec.schedules.tir import Expr, let, loop, prefetch, remainder, smaller, view
+
+_WEIGHTS_AHEAD = 1024  # the processor's own prefetcher stops at the end of each page
 
 
 def multiply(format: Dense, on: Operands) -> None:
@@ -17,10 +19,12 @@ def multiply(format: Dense, on: Operands) -> None:
         x = view(on.x + start * PANEL)
 
         def multiply_rows(row: Expr, height: int) -> None:
-            weights = widened_run(values + start * on.rows + row * depth, height * depth, height * format.tile, on.cpu)
+            stored = values + start * on.rows + row * depth
+            weights = widened_run(stored, height * depth, height * format.tile, on.cpu)
             for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height, height), lanes):
                 tile = Tile([on.y + (row + r) * PANEL + token for r in range(height)], vectors, on.cpu)
                 with loop(depth) as k:
+                    prefetch(stored + k * height + _WEIGHTS_AHEAD)
                     tile.multiply_add(x + k * PANEL + token, range(height), weights + k * height)
                 tile.store()
 
