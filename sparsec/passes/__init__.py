@@ -1,1 +1,9 @@
-"""Relax passes, one to a file. `pipeline` lists them in order."""
+
+
+import tvm_ffi
+
+from sparsec.errors import SparsecError
+
+# An error that leaves a pass goes through TVM, which keeps its class only if it knows the name.
+for _error in SparsecError.__subclasses__():
+    tvm_ffi.register_error(_error.__name__, _error)

@@ -69,6 +69,14 @@ class Graph:
         self._bind(var, value)
         return var
 
+    def measure(self, count: relax.Expr, before: Var) -> tirx.Var:
+        """A symbolic size with the value that an int64 tensor of one element has at run time."""
+        size, shape = tirx.Var("count", "int64"), self.emit(relax.op.tensor_to_shape(count), before)
+        self._before[before].append(var := (relax.DataflowVar if self._dataflow else Var)("sizes", relax.ShapeType([size])))
+        self._casts[var] = relax.MatchCast(var, shape, var.ty)
+        self._bind(var, shape)
+        return size
+
     def replace(self, var: Var, value: relax.Expr) -> None:
         """Bind it to another value of the same type, and drop whatever only the old value needed."""
         old = self._unbind(var)

@@ -13,6 +13,9 @@ from sparsec.passes.check_formats import check_formats
 from sparsec.passes.cuda.keep_halves import keep_halves
 from sparsec.passes.cuda.lower import lower_for_gpu
 from sparsec.passes.cuda.select import select_gpu_formats
+from sparsec.passes.dead import remove_dead
+from sparsec.passes.sparse_inputs import lower_sparse_inputs, select_lookups
+from sparsec.passes.route_experts import route_experts
 from sparsec.passes.detect_sparsity import detect_sparsity
 from sparsec.passes.expand_roundings import expand_roundings
 from sparsec.passes.find_integer_layers import find_integer_layers
@@ -47,6 +50,7 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         *([fuse_attention(), relax.transform.EliminateCommonSubexpr()] if options.fuse else []),
         relax.transform.CanonicalizeBindings(),
         fuse_epilogues(options),
+        remove_dead(),
         remove_channels(),
         simplify_convolutions(),
         narrow_weights(options),
@@ -57,11 +61,13 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         return [*analysis, select_gpu_formats(options, device), check_formats(options)]
     return [
         *analysis,
+        select_lookups(options, device),
         select_formats(options, device),
         select_integer_convolutions(options, device),
         select_convolutions(options, device),
         check_formats(options),
         report_balance(options, device),
+        route_experts(),
     ]
 
 
@@ -72,6 +78,7 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         return [*common, keep_halves(), lower_for_gpu(), *remainder_passes(CUDA_LIBRARY)]
     return [
         *common,
+        lower_sparse_inputs(options, device),
         assign_layouts(),
         quantise_panels(device),
         lower_attention(device),

@@ -8,6 +8,7 @@ import tvm
 
 from sparsec import ir
 from sparsec.formats.bands import row_work
+from sparsec.formats.lookup import Lookup
 from sparsec.formats.rows.base import RowFormat
 from sparsec.hardware import Cpu, usable_cores
 from sparsec.ops import Linear
@@ -24,7 +25,10 @@ def report_balance(options: Options, cpu: Cpu) -> tvm.transform.Pass:
 
     def rewrite(graph: Graph) -> None:
         for var in graph if threads > 1 else ():
-            if (layer := graph.spec(var, Linear)) and layer.plan and layer.weight.nonzeros and layer.plan.tokens:
+            layer = graph.spec(var, Linear)
+            if not layer or isinstance(layer.format, Lookup):  # the work of that one depends on the input
+                continue
+            if layer.plan and layer.weight.nonzeros and layer.plan.tokens:
                 plan = replace(
                     layer.plan, imbalance=_imbalance(_tasks(layer, layer.plan.tokens, threads, cpu), threads)
                 )

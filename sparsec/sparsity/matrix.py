@@ -40,6 +40,19 @@ class Matrix:
             return _compress(self._values.T).T.tocsr()
         return _compress(self._values)
 
+    @property
+    def used_rows(self) -> np.ndarray:
+        full = 0 < self.nonzeros == self.size
+        return np.ones(self.shape[0], bool) if full else np.diff(self.csr.indptr) > 0
+
+    @property
+    def used_columns(self) -> np.ndarray:
+        full = 0 < self.nonzeros == self.size
+        return np.ones(self.shape[1], bool) if full else np.bincount(self.csr.indices, minlength=self.shape[1]) > 0
+
+    def part(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | slice = slice(None)) -> "Matrix":
+        return Matrix((self.dense() if self.sparsity < 0.5 else self.csr)[rows][:, columns])
+
     def dense(self) -> np.ndarray:
         """The values as fp32, in any memory order. Do not write to them."""
         if isinstance(self._values, np.ndarray):

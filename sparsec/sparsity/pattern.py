@@ -46,10 +46,20 @@ class Pattern:
             return "dense"
         if self.live_density >= _FULL_ENOUGH:
             return "channel"
-        full = [shape for shape, fill in self.block_fill.items() if 1 - fill <= self.sparsity * (1 - _FULL_ENOUGH)]
-        if full:
-            return "block {}x{}".format(*max(full, key=lambda shape: shape[0] * shape[1]))
+        if block := self._largest_full_block():
+            return "block {}x{}".format(*block)
         return "{}:{}".format(*self.n_of_m) if self.n_of_m else "unstructured"
+
+    @property
+    def grain(self) -> tuple[int, int]:
+        """The rows and columns of its blocks or groups."""
+        if not 0 < self.live_density < _FULL_ENOUGH:
+            return 1, 1
+        return self._largest_full_block() or (1, self.n_of_m[1] if self.n_of_m else 1)
+
+    def _largest_full_block(self) -> tuple[int, int] | None:
+        full = [shape for shape, fill in self.block_fill.items() if 1 - fill <= self.sparsity * (1 - _FULL_ENOUGH)]
+        return max(full, key=lambda shape: shape[0] * shape[1], default=None)
 
 
 def find_pattern(matrix: Matrix) -> Pattern:
@@ -66,7 +76,7 @@ def find_pattern(matrix: Matrix) -> Pattern:
         longest_row=int(lengths.max()),
         row_spread=float(lengths.std() / lengths.mean()) if csr.nnz else 0.0,
         empty_rows=int(np.count_nonzero(lengths == 0)),
-        empty_columns=int(np.count_nonzero(np.bincount(csr.indices, minlength=columns) == 0)),
+        empty_columns=int(np.count_nonzero(~matrix.used_columns)),
         block_fill={shape: _block_fill(sample, shape) for shape in BLOCK_SHAPES},
         n_of_m=_n_of_m(csr, sample),
     )

@@ -13,6 +13,7 @@ from sparsec.plan import Candidate, LayerPlan
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 _WORTHWHILE = 0.95  # a prediction must beat dense by this much, so that its error cannot make "auto" a loss
+_FEW_ZEROS = 0.2
 
 
 def asked_format(name: str, options: Options) -> str:
@@ -24,10 +25,11 @@ def matches(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
 
 
-def eligible(offers: Iterable[Offer], asked: str) -> list[Offer]:
-    """Those that were asked for if any can hold the layer, or else all that can."""
-    able = [offer for offer in offers if not offer.refusal]
-    return [offer for offer in able if offer.answers(asked)] or able
+def eligible(layer: Layer, offers: Iterable[Offer], options: Options) -> list[Offer]:
+    """Those that were asked for if any can hold the layer, or else all that can. With few zeros, only dense ones."""
+    able, asked = [offer for offer in offers if not offer.refusal], asked_format(layer.origin.name, options)
+    dense = [offer for offer in able if _is_dense(offer) and _has_few_zeros(layer)]
+    return [offer for offer in able if offer.answers(asked)] or dense or able
 
 
 def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Options) -> AnyLayer:
@@ -35,7 +37,7 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
     assert layer.pattern
     ranked = sorted(offers, key=lambda offer: offer.cost)
     asked = asked_format(layer.origin.name, options)
-    allowed = eligible(ranked, asked)
+    allowed = eligible(layer, ranked, options)
     allowed = [offer for offer in allowed if offer.measured] or allowed
     best = allowed[0]
     if not best.measured:
@@ -66,6 +68,8 @@ def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> 
     dense = next((o for o in ranked if _is_dense(o) and o.measured == best.measured and not o.refusal), None)
     if _is_dense(best) and all(_is_dense(offer) or offer.refusal for offer in ranked):
         reason = "no sparse format can hold it"
+    elif _is_dense(best) and _has_few_zeros(layer):
+        reason = f"{zeros} are too few for a sparse format to pay"
     elif _is_dense(best):
         reason = f"no sparse format is {how} to be faster at {zeros}"
     elif dense is None:
@@ -80,3 +84,7 @@ def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> 
 
 def _is_dense(offer: Offer) -> bool:
     return family_of(offer.format.name) == "dense"
+
+
+def _has_few_zeros(layer: Layer) -> bool:
+    return bool(layer.pattern and layer.pattern.sparsity < _FEW_ZEROS)

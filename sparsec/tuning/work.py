@@ -11,6 +11,7 @@ from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
 from sparsec.formats.hyb import Hyb
+from sparsec.formats.lookup import DenseLookup, Lookup
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.base import RowFormat, padded_rows
@@ -54,6 +55,8 @@ def count_work(
 ) -> Work:
     if isinstance(format, RowFormat):
         return _row_work(format, pattern, tokens, cpu, value_bytes, input_density)
+    if isinstance(format, Lookup):
+        return _lookup_work(format, pattern, tokens, cpu, value_bytes, input_density)
     size, walk = stored_bytes(format, pattern, value_bytes), _walk(format, pattern)
     full, rest = divmod(tokens, PANEL)
     work: Counter[str] = Counter({"call": 1, "panel_byte": size, "byte_again": size * (math.ceil(tokens / PANEL) - 1)})
@@ -170,3 +173,11 @@ def _row_work(format: RowFormat, pattern: Pattern, tokens: int, cpu: Cpu, value_
     blocks = math.ceil(tokens / TOKEN_BLOCK)
     counts = {"byte": size, "expand": expands, "staged_vector": vectors}
     return common | {kind: blocks * count for kind, count in counts.items()} | {"staged_multiply": vectors * tokens}
+
+
+def _lookup_work(format: Lookup, pattern: Pattern, tokens: int, cpu: Cpu, value_bytes: int, density: float) -> Work:
+    share = tokens * density
+    work = {"call": 1, "row_output": tokens * pattern.rows, "byte": share * stored_bytes(format, pattern, value_bytes)}
+    if isinstance(format, DenseLookup):
+        return work | {"listed_multiply": share * format.values(pattern) / cpu.lanes}
+    return work | {"scatter": share * pattern.nonzeros, "scattered_column": share * pattern.columns}

@@ -16,7 +16,7 @@ _VALUES_AHEAD = 256
 
 
 def bundle_of(format: Sliced, vectors: int) -> int:
-    """Slices that a narrow panel takes together, to have sums enough. Blocks of several rows can overlap, so not those."""
+    """Slices that a narrow panel takes together, to have sums enough. Not those of tall blocks, which can overlap."""
     if format.block[0] > 1:
         return 1
     return max(min(CHAINS // (format.height * vectors), _MOST_ROWS // format.height), 1)

@@ -58,7 +58,7 @@ def row_layer(
     key = repr((format, dtypes, shape, [step.key for step in epilogue], cpu, tokens, skip))
     if key not in _kernels:
         _kernels[key] = _kernel(key, format, dtypes, shape, epilogue, cpu, paths_of(format, dtypes, cpu, tokens, skip))
-    return _kernels[key], [*_constants(epilogue), *arrays.values()]
+    return _kernels[key], [*step_constants(epilogue), *arrays.values()]
 
 
 def row_chain(steps: Sequence[Step], features: int, cpu: Cpu) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
@@ -70,10 +70,10 @@ def row_chain(steps: Sequence[Step], features: int, cpu: Cpu) -> tuple[tirx.Prim
         with parallel(tokens) as token:
             epilogue.finish_band(x + token * features, y, token, index(0), index(features))
             epilogue.finish_row(y, token)
-    return kernel.built, _constants(steps)
+    return kernel.built, step_constants(steps)
 
 
-def _constants(steps: Sequence[Step]) -> list[np.ndarray]:
+def step_constants(steps: Sequence[Step]) -> list[np.ndarray]:
     return [np.asarray(constant, np.float32) for step in steps for constant in step.constants]
 
 

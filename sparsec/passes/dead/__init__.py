@@ -1,0 +1,16 @@
+"""Remove the neurons and attention heads that are constant or that nothing reads, leaving smaller layers."""
+
+import tvm
+
+from sparsec.passes.dead.heads import remove_heads
+from sparsec.passes.dead.neurons import remove_neurons
+from sparsec.passes.graph import Graph, graph_pass
+
+
+def remove_dead() -> tvm.transform.Pass:
+    def rewrite(graph: Graph) -> None:
+        # One removal can empty more rows of the next layer, and more columns of the one before.
+        while sum(remove_neurons(graph, var) or remove_heads(graph, var) for var in graph):
+            pass
+
+    return graph_pass("RemoveDead", rewrite)

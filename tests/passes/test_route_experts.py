@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from tests.graphs import Graph, assert_matches_onnxruntime
+
+EXPERTS, FEATURES, HIDDEN = 4, 40, 72
+ROUTED = "routed to it"
+
+
+def top_gates(g, logits, k):
+    values, chosen = g.op("TopK", logits, [k], outputs=2)
+    return g.op("ScatterElements", g.op("Mul", logits, 0.0), chosen, g.op("Softmax", values), axis=-1)
+
+
+def masked_gates(g, logits, _k):
+    best = g.op("ReduceMax", logits, [-1])
+    return g.op("Softmax", g.op("Where", g.op("Less", logits, best), -np.inf, logits))
+
+
+def soft_gates(g, logits, _k):
+    return g.op("Softmax", logits)
+
+
+def mixture(shape, route, k=2, keep_first=False):
+    g = Graph()
+    x = g.input("x", [*shape, FEATURES])
+    gates, total, results = route(g, g.linear(x, FEATURES, EXPERTS, 0, name="router"), k), x, []
+    for number in range(EXPERTS):
+        gate = g.linear(x, FEATURES, HIDDEN, 0.7, name=f"gate{number}")
+        hidden = g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), g.linear(x, FEATURES, HIDDEN, 0.7))
+        results.append(g.linear(hidden, HIDDEN, FEATURES, 0.7, name=f"down{number}"))
+        weight = g.op("Unsqueeze", g.op("Gather", gates, number, axis=-1), [-1])
+        total = g.op("Add", total, g.op("Mul", *(results[-1], weight)[:: 1 - 2 * (number % 2)]))
+    return g.model(total, *results[:keep_first])
+
+
+def feeds(*shapes):
+    return [{"x": np.random.default_rng(0).standard_normal((*shape, FEATURES), np.float32)} for shape in shapes]
+
+
+def experts_run(module, feed):
+    return sum(name.startswith("down") for kernel in module.time_kernels(feed) for name in kernel.layers)
+
+
+@pytest.mark.parametrize(("route", "k"), [(top_gates, 2), (masked_gates, 1)])
+def test_one_token_runs_only_its_experts(route, k):
+    (feed,) = feeds((1,))
+    module = assert_matches_onnxruntime(mixture([1], route, k), feed)
+    assert experts_run(module, feed) == k
+    assert [ROUTED in layer.reason for layer in module.layers] == [False] + [True] * 3 * EXPERTS
+
+
+def test_any_number_of_tokens():
+    few, *many = feeds((1, 1), (2, 70), (3, 5), (2, 0))
+    module = assert_matches_onnxruntime(mixture(["b", "t"], top_gates), few, *many[:2])
+    assert (experts_run(module, few), experts_run(module, many[0])) == (2, EXPERTS)
+    assert module.run(None, many[2])[0].shape == (2, 0, FEATURES)
+
+
+def test_a_soft_mixture_is_left_alone():
+    module = assert_matches_onnxruntime(mixture([3], soft_gates), *feeds((3,)))
+    assert not any(ROUTED in layer.reason for layer in module.layers)
+
+
+def test_an_expert_whose_result_is_needed_elsewhere_runs_on_all_tokens():
+    module = assert_matches_onnxruntime(mixture([3], top_gates, keep_first=True), *feeds((3,)))
+    routed = {layer.name for layer in module.layers if ROUTED in layer.reason}
+    assert {"down1", "gate3"} <= routed
+    assert not {"down0", "gate0"} & routed
