@@ -1,5 +1,3 @@
-
-
 import tvm_ffi
 
 from sparsec.errors import SparsecError

@@ -72,7 +72,9 @@ class Graph:
     def measure(self, count: relax.Expr, before: Var) -> tirx.Var:
         """A symbolic size with the value that an int64 tensor of one element has at run time."""
         size, shape = tirx.Var("count", "int64"), self.emit(relax.op.tensor_to_shape(count), before)
-        self._before[before].append(var := (relax.DataflowVar if self._dataflow else Var)("sizes", relax.ShapeType([size])))
+        self._before[before].append(
+            var := (relax.DataflowVar if self._dataflow else Var)("sizes", relax.ShapeType([size]))
+        )
         self._casts[var] = relax.MatchCast(var, shape, var.ty)
         self._bind(var, shape)
         return size

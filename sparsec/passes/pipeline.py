@@ -14,8 +14,6 @@ from sparsec.passes.cuda.keep_halves import keep_halves
 from sparsec.passes.cuda.lower import lower_for_gpu
 from sparsec.passes.cuda.select import select_gpu_formats
 from sparsec.passes.dead import remove_dead
-from sparsec.passes.sparse_inputs import lower_sparse_inputs, select_lookups
-from sparsec.passes.route_experts import route_experts
 from sparsec.passes.detect_sparsity import detect_sparsity
 from sparsec.passes.expand_roundings import expand_roundings
 from sparsec.passes.find_integer_layers import find_integer_layers
@@ -35,7 +33,9 @@ from sparsec.passes.narrow_tables import narrow_tables
 from sparsec.passes.narrow_weights import narrow_weights
 from sparsec.passes.quantise_panels import quantise_panels
 from sparsec.passes.report_balance import report_balance
+from sparsec.passes.route_experts import route_experts
 from sparsec.passes.select_formats import select_formats
+from sparsec.passes.sparse_inputs import lower_sparse_inputs, select_lookups
 from sparsec.plan import LayerPlan
 from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.schedules.cuda.default import CUDA_LIBRARY

@@ -104,7 +104,9 @@ def _route(graph: Graph, expert: _Expert) -> None:
         return ir.call(Kernel(graph.add_kernel(kernel)), [relax.prim_value(tokens), *tensors], result)
 
     ranks = graph.emit(call(routing.rank_tokens(), [expert.gate], relax.TensorType([tokens + 1], "int64")), place)
-    count = graph.measure(graph.emit(call(routing.count_tokens(), [ranks], relax.TensorType([1], "int64")), place), place)
+    count = graph.measure(
+        graph.emit(call(routing.count_tokens(), [ranks], relax.TensorType([1], "int64")), place), place
+    )
     routed: dict[relax.Expr, relax.Expr] = {}
 
     def of_routed(tensor: relax.Expr) -> relax.Expr:

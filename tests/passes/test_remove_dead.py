@@ -68,7 +68,11 @@ def test_nothing_goes_when_all_the_features_are_needed(g, obstacle):
     hidden = g.op("Relu", layer(g, "x", FEATURES, HIDDEN, "up", rows=range(32)))
     hidden = g.layer_norm(hidden, HIDDEN) if obstacle == "norm" else hidden
     y = layer(g, hidden, HIDDEN, HIDDEN, "down", columns=range(32))
-    outputs = {"output": [y, hidden], "norm": [y], "residual": [g.op("Add", y, hidden)] if obstacle == "residual" else []}
+    outputs = {
+        "output": [y, hidden],
+        "norm": [y],
+        "residual": [g.op("Add", y, hidden)] if obstacle == "residual" else [],
+    }
     assert shapes(g, *outputs[obstacle])["up"] == (HIDDEN, FEATURES)
 
 
@@ -91,7 +95,9 @@ def attention(g, q, k, v, bias=None):
 
 def test_heads_with_constant_values_or_no_reader_go(g):
     q, k, v = (
-        split_heads(g, layer(g, "x", FEATURES, HEADS * SIZE, name, rows=range(8, 20) if name == "v" else ()), HEADS, SIZE)
+        split_heads(
+            g, layer(g, "x", FEATURES, HEADS * SIZE, name, rows=range(8, 20) if name == "v" else ()), HEADS, SIZE
+        )
         for name in "qkv"
     )
     context = attention(g, q, k, v, g.input("bias", [1, HEADS, "t", "t"]))
