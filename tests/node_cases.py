@@ -15,6 +15,7 @@ import sparsec
 
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
 
+_USUAL_ATOL = 1e-7
 # Expected values of half-precision cases were rounded at every step, and sparsec rounds once.
 _LEAST_TOLERANCES = {"float16": (4e-3, 1e-3), "bfloat16": (3e-2, 8e-3)}
 
@@ -29,12 +30,14 @@ def all_cases():
 def judge(case):
     """The verdict, and what explains it."""
     names = [port.name for port in case.model.graph.input]
+    # A few cases allow no absolute error, which holds for the operator but not for its spelled-out formula.
+    atol = max(case.atol, _USUAL_ATOL) if "_expanded" in case.name else case.atol
     try:
         module = sparsec.compile(case.model, verify=False, threads=1)
         for inputs, outputs in case.data_sets:
             results = module.run(None, dict(zip(names, map(_array, inputs), strict=True)))
             for got, right in zip(results, map(_array, outputs), strict=True):
-                if difference := _difference(got, right, case.rtol, case.atol):
+                if difference := _difference(got, right, case.rtol, atol):
                     return WRONG, difference
     except sparsec.SparsecError as error:
         return CRASHED if "fault in sparsec" in str(error) else REFUSED, " ".join(str(error).split())

@@ -55,6 +55,11 @@ def check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
         lines.append(f"  {op_type} (domain {domain or 'ai.onnx'}) in node{'s' * (len(names) > 1)} {shown}{more}")
+    if any(domain == "com.microsoft.nchwc" for domain, _ in users):
+        lines.append(
+            "onnxruntime saved this file with a layout for one processor, which the file does not record. "
+            "Compile the original, or save it again at the level ORT_ENABLE_EXTENDED."
+        )
     if lines:
         raise UnsupportedError(
             "\n".join(

@@ -65,8 +65,6 @@ def softplus(node: Node) -> Value:
 def softmax(node: Node) -> Value:
     """Before opset 13 these act on all the axes from the given one."""
     graph, shape = node.graph, node.shape(0)
-    if node.type == "LogSoftmax" and node.opset >= 29:
-        return NotImplemented  # its function body keeps the precision of results near 0
     axis = node.axis(-1 if node.opset >= 13 else 1)
     x = graph.tensor(
         node.value(0) if node.opset >= 13 else graph.reshape(node.value(0), [*shape[:axis], product(shape[axis:])])

@@ -51,18 +51,36 @@ def _variance(site: Site, call: relax.Call) -> relax.Expr:
     return op.mean(op.multiply(centred, centred), axes, keepdims=call.attrs.keepdims)
 
 
+def _gelu_tanh(site: Site, call: relax.Call) -> relax.Expr:
+    x = call.args[0]
+    slope = op.add(_scalar(1, x), op.multiply(_scalar(0.044715, x), op.multiply(x, x)))
+    return op.multiply(x, op.sigmoid(op.multiply(op.multiply(x, _scalar(2 * (2 / np.pi) ** 0.5, x)), slope)))
+
+
+def _log_softmax(site: Site, call: relax.Call) -> relax.Expr | None:
+    """One of the largest entries is left out of the sum, so that log1p keeps the precision of a result near 0."""
+    x, axes = call.args[0], [call.attrs.axis]
+    if is_row_operation(x, axes):
+        return None
+    zero, one = _scalar(0, x), _scalar(1, x)
+    shifted = site.emit(op.subtract(x, op.max(x, axes, keepdims=True)))
+    top = site.emit(op.equal(shifted, zero))
+    ties = op.subtract(op.sum(op.where(top, one, zero), axes, keepdims=True), one)
+    others = site.emit(op.add(ties, op.sum(op.where(top, zero, op.exp(shifted)), axes, keepdims=True)))
+    return op.subtract(shifted, site.emit(site.builder.call_te(_each, others, "tirx.log1p")))
+
+
+def _each(x: te.Tensor, intrinsic: str, *numbers: float) -> te.Tensor:
+    fixed = [tirx.const(number, x.dtype) for number in numbers]
+    return te.compute(x.shape, lambda *at: tirx.call_intrin(x.dtype, intrinsic, x(*at), *fixed), name="each")
+
+
 def _power(site: Site, call: relax.Call) -> relax.Expr | None:
     """TVM's own form prints a warning for a fixed exponent of 3 or more."""
     x, exponent = call.args[0], ir.array_of(call.args[1])
     if exponent is None or exponent.ndim:
         return None
-    dtype = ir.dtype_of(x)
-
-    def power(x: te.Tensor) -> te.Tensor:
-        fixed = tirx.const(exponent.item(), dtype)
-        return te.compute(x.shape, lambda *at: tirx.call_intrin(dtype, "tirx.pow", x(*at), fixed), name="power")
-
-    return site.builder.call_te(power, x)
+    return site.builder.call_te(_each, x, "tirx.pow", exponent.item())
 
 
 def _standardise(site: Site, x: relax.Expr, axes: list[int], epsilon: float) -> relax.Expr:
@@ -94,5 +112,7 @@ RULES: dict[str, Rule] = {
     "nn.instance_norm": _instance_norm,
     "nn.group_norm": _group_norm,
     "variance": _variance,
+    "nn.log_softmax": _log_softmax,
+    "nn.gelu_tanh": _gelu_tanh,
     "power": _power,
 }

@@ -42,12 +42,24 @@ def softmax(logarithm: bool, lanes: int) -> tirx.PrimFunc:
             source, target = x + row * width, y + row * width
             top = _fold("max", width, lanes, source.load)
             with tir.loop(width) as at:
-                target[at] = functions.exp(tir.let(source[at] - top))
+                power = functions.exp(tir.let(source[at] - top))
+                target[at] = tirx.Select(tirx.EQ(source[at], top), tir.splat(0.0, 1), power) if logarithm else power
             mass = _fold("sum", width, lanes, target.load)
-            factor = tir.let(tirx.log(mass) if logarithm else 1.0 / mass)
+            factor = tir.let(_log_of_sum(source, width, top, mass, lanes) if logarithm else 1.0 / mass)
             with tir.loop(width) as at:
                 target[at] = source[at] - top - factor if logarithm else target[at] * factor
     return f.built
+
+
+def _log_of_sum(source: tir.Pointer, width: Expr, top: Expr, others: Expr, lanes: int) -> Expr:
+    """Each largest entry adds 1 to the sum. The first is left to log1p, or it would swamp small `others`."""
+
+    def is_top(at: Expr, count: int) -> Expr:
+        return tirx.Select(
+            tirx.EQ(source.load(at, count), tir.splat(top, count)), tir.splat(1, count), tir.splat(0, count)
+        )
+
+    return tirx.call_pure_extern("float32", "log1pf", _fold("sum", width, lanes, is_top) - 1.0 + others)
 
 
 @cache
