@@ -22,7 +22,7 @@ lint: setup
 setup: $(DEV)/.installed
 
 clean:
-	rm -rf .venv .venv-demo build *.egg-info
+	rm -rf .venv .venv-demo .venv-torch build *.egg-info
 
 $(DEV)/.installed: EXTRA := dev
 $(DEMO)/.installed: EXTRA := demo

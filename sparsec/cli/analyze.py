@@ -96,7 +96,7 @@ def _print_formats(name: str, group: list["LayerAnalysis"]) -> None:
 def _print_totals(result: "Analysis") -> None:
     terminal.paragraph(
         f"{words.zeros(result.sparsity)} zeros in {words.count(len(result.layers), 'layer')}. "
-        f"For {words.shapes(result.input_shapes)}, on one {result.arch} thread:"
+        f"For {words.shapes(result.input_shapes)}, {words.predicted_for(result.arch)}:"
     )
     work = words.flops(result.dense_flops), words.flops(result.sparse_flops), words.times(result.theoretical_speedup)
     size = words.size(result.dense_bytes), words.size(result.bytes), words.times(result.effective_compression)

@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
 from typing import Annotated
 
 import typer
@@ -58,9 +59,19 @@ def _overview(
     """
 
 
+class _WithoutTorch(MetaPathFinder):
+    """TVM imports PyTorch if it finds it, which takes seconds that no command needs."""
+
+    def find_spec(self, name: str, *_: object) -> None:  # type: ignore[override]
+        if name == "torch":
+            raise ModuleNotFoundError("the sparsec command does not load PyTorch", name=name)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # this process is the command
+        arguments = sys.argv[1:]
+        sys.meta_path.insert(0, _WithoutTorch())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # layer names need not suit the locale
     # Being terminated unwinds as Ctrl-C does, so that drafts are removed.

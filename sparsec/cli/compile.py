@@ -66,7 +66,7 @@ def compile(
             source,
             options,
             flags.read_source_inputs(inputs, source),
-            inspect=lambda plan: report and analyses.append(analyze_plan(plan)),
+            inspect=lambda plan: analyses.append(analyze_plan(plan)) if report else None,
         )
         module = compiled.module
         module.save(folder, standalone=standalone)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from sparsec import progress
 from sparsec.tools.plain import plain
-from sparsec.tools.words import printable, without_operator
+from sparsec.tools.words import printable, shortened
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _GAP = 2
 _NARROWEST_NAME = 22
+_READABLE_NAME = 28  # a name gives way to this width before another column wraps
 
 
 def message(kind: str, text: str) -> None:
@@ -52,6 +53,9 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], wrapping: str 
     titles = [heading.removeprefix(">") for heading in headings]
     widths = [max(len(row[column]) for row in (titles, *cells)) for column in range(len(titles))]
     excess = sum(widths) + _GAP * (len(widths) - 1) - console.width
+    saved = max(min(excess, widths[0] - _READABLE_NAME), 0)
+    widths[0] -= saved
+    excess -= saved
     if excess > 0 and wrapping:
         column = titles.index(wrapping)
         longest_word = max(len(word) for row in (titles, *cells) for word in ["", *row[column].split()])
@@ -63,18 +67,11 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], wrapping: str 
     grid = Table(box=None, pad_edge=False, header_style="bold", show_header=any(titles))
     for heading, title, width in zip(headings, titles, widths, strict=True):
         grid.add_column(title, justify="right" if heading.startswith(">") else "left", max_width=width, overflow="fold")
-    for name, row in zip(shorten([row[0] for row in cells], widths[0]), cells, strict=True):
-        grid.add_row(*map(Text, (name, *row[1:])))
+    for name, *rest in cells:
+        grid.add_row(*map(Text, (shortened(name, widths[0]), *rest)))
     with console.capture() as captured:
         console.print(grid)
     print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
-
-
-def shorten(names: Sequence[str], width: int) -> list[str]:
-    """Layer names differ towards their ends."""
-    if all(len(name) <= width for name in names):
-        return list(names)
-    return [name if len(name) <= width else ".." + name[2 - width :] for name in map(without_operator, names)]
 
 
 def print_json(result: Any) -> None:

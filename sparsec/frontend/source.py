@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 import scipy.sparse
 
-Constant = np.ndarray | scipy.sparse.coo_array
+Constant: TypeAlias = np.ndarray | scipy.sparse.coo_array
 
 
 @dataclass(frozen=True)

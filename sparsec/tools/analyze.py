@@ -32,7 +32,7 @@ def analyze(
         csv: a file to write the layers into.
     """
     options = options_of(compile_arguments)
-    questions = list(map(parse_question, what_if if isinstance(what_if, list | tuple) else [what_if]))
+    questions = [parse_question(str(item)) for item in (what_if if isinstance(what_if, list | tuple) else [what_if])]
     progress.report("reading")
     source = read_model(model)
     check_outputs(source, report, csv)

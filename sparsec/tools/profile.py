@@ -62,7 +62,8 @@ def profile(
     module, feeds, analysis = _compile(source, options, inputs)
     runs: list[Run] = []
     dense_runs: list[Run] = []
-    calls = {"run": lambda: module.run(None, feeds), "kernels": _recorder(module, feeds, runs)}
+    calls: dict[str, Callable[[], object]] = {"run": lambda: module.run(None, feeds)}
+    calls["kernels"] = _recorder(module, feeds, runs)
     if dense and any(not layer.format.startswith("dense") for layer in module.layers):
         plain = replace(options, format="dense", layer_formats={}, tune=False, verify=False, dump_ir=None)
         calls["dense"] = _recorder(compile_model(source, plain).module, feeds, dense_runs)
@@ -128,7 +129,7 @@ def _recorder(module: Module, feeds: Mapping[str, Any], runs: list[Run]) -> Call
 
 
 def _middle(runs: Sequence[Run]) -> list[Run]:
-    """The third of the runs that lie around the median. Their mean adds up to a call, as each kernel's median would not."""
+    """The third of the runs around the median. Their means add up to a call, as the kernels' medians would not."""
     ordered = sorted(runs, key=lambda run: run[-1].end if run else 0)
     return ordered[len(runs) // 3 : len(runs) - len(runs) // 3]
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Protocol, TypeVar
 
 
@@ -25,13 +25,27 @@ def without_operator(name: str) -> str:
     return re.sub(r"(?<=.)/(MatMul|Gemm|Conv)$", "", name)
 
 
+def shortened(name: str, width: int) -> str:
+    """Numbers tell layers apart, and so do the last words. Leading words go first, and then letters from the left."""
+    if len(name) <= width:
+        return name
+    parts = re.split(r"(?<=[/.])(?=[^\d*])", without_operator(name))
+    while len(parts) > 1 and len("".join(parts)) > width and not re.search(r"[\d*]", parts[0]):
+        del parts[0]
+    name = "".join(parts)
+    for letters in (3, 1):
+        while len(name) > width and (word := re.search(rf"[^\W\d_]{{{letters + 1},}}", name)):
+            name = name[: word.start() + letters] + name[word.end() :]
+    return name if len(name) <= width else ".." + name[2 - width :]
+
+
 def together(names: Sequence[str]) -> str:
     """The names of merged layers, with what they share said once: "attention/{query,key,value}/MatMul"."""
     if len(set(names)) < 2:
         return "".join(set(names))
     parts = [re.split(r"(?<=[/.])|(?=[/.])", name) for name in names]
-    start = len(commonprefix(parts))
-    end = len(commonprefix([some[start:][::-1] for some in parts]))
+    start = _shared(parts)
+    end = _shared([some[start:][::-1] for some in parts])
     middles = ",".join("".join(some[start : len(some) - end]) for some in parts)
     return "".join([*parts[0][:start], "{", middles, "}", *parts[0][len(parts[0]) - end :]])
 
@@ -79,6 +93,10 @@ def shapes(by_name: Mapping[str, Sequence[int]]) -> str:
     return "; ".join(f"{some} of {sizes}" for sizes, some in listed.items()) or "no inputs"
 
 
+def predicted_for(arch: str) -> str:
+    return f"on {arch}" if arch.startswith("sm_") else f"on one {arch} thread"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -89,6 +107,11 @@ def fold(items: Iterable[Item], alike: Callable[[Item], Hashable]) -> list[tuple
     for item in items:
         groups.setdefault((tuple(re.split(r"\d+", item.name)), alike(item)), []).append(item)
     return [(_common_name([item.name for item in group]), group) for group in groups.values()]
+
+
+def _shared(lists: Sequence[Sequence[str]]) -> int:
+    """How many leading items they all have in common."""
+    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*lists, strict=False))))
 
 
 def _common_name(names: Sequence[str]) -> str:

@@ -16,9 +16,9 @@ def save_stack(names):
 def test_repeated_layers_fold_and_long_names_keep_their_ends(cli):
     save_stack(f"/{'a_long_path/' * 9}block.{number}/{part}/MatMul" for number in range(7) for part in ("up", "down"))
     folded = cli("analyze stack.onnx")
-    assert "/block.*/up 7 16x16" in folded.prose
+    assert "block.*/up 7 16x16" in folded.prose
     assert max(map(len, folded.out.splitlines())) <= 80
-    assert "/block.6/down 16x16" in cli("analyze stack.onnx --all").prose
+    assert "block.6/down 16x16" in cli("analyze stack.onnx --all").prose
 
 
 def test_a_name_is_neither_markup_nor_an_escape(cli):

@@ -22,3 +22,16 @@ from sparsec.tools import words
 )
 def test_spelling(spell, value, text):
     assert spell(value) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("/model/encoder/layer.*/attention/self/query/MatMul", "layer.*/attention/self/query"),
+        ("model.encoder.layers.11.mlp.up_proj", "layers.11.mlp.up_proj"),
+        ("/resnet/stages.2/layers.*/layer/layer.1/convolution/Conv", "sta.2/lay.*/lay/lay.1/con"),
+        ("1234567890" * 4, "..56789012345678901234567890"),
+    ],
+)
+def test_a_shortened_name_keeps_its_numbers(name, short):
+    assert words.shortened(name, 28) == short

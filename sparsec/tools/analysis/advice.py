@@ -34,9 +34,12 @@ def _not_pruned(analysis: Analysis) -> str | None:
     if _is_pruned(analysis):
         return None
     next_step = "" if analysis.what_if else ", and `sparsec analyze --what-if 0.9` predicts what that would give"
+    cure = f"`sparsec prune` makes it sparse{next_step}"
+    if _is_quantised(analysis):
+        cure = "Prune the floating-point model with `sparsec prune`, and then quantise it again"
     return (
         f"The model is not pruned: {words.zeros(analysis.sparsity)} of its weights are zeros, so it will run about as "
-        f"fast as in a dense runtime. `sparsec prune` makes it sparse{next_step}."
+        f"fast as in a dense runtime. {cure}."
     )
 
 
@@ -55,13 +58,14 @@ def _dense_layers(analysis: Analysis) -> str | None:
     dense = sorted((x for x in analysis.layers if x.pattern == "dense"), key=lambda layer: -layer.seconds)
     if not _is_pruned(analysis) or _share(analysis, dense) < _NOTABLE / 2:
         return None
-    if _share(analysis, dense[:1]) >= 0.75 * _share(analysis, dense):
+    alone = _share(analysis, dense[:1]) >= 0.75 * _share(analysis, dense)
+    if alone:
         subject = f"One dense layer, {dense[0].name}, is {_share(analysis, dense[:1]):.0%} of the time left."
     else:
         subject = (
             f"{len(dense)} dense layers are {_share(analysis, dense):.0%} of the time left, {dense[0].name} the most."
         )
-    return f"{subject} If accuracy allows, name it in `sparsec prune --include`."
+    return f"{subject} If accuracy allows, prune {'it' if alone else 'them'} too, with `sparsec prune --include`."
 
 
 def _other_operators(analysis: Analysis) -> str | None:
@@ -88,7 +92,7 @@ def _few_tokens(analysis: Analysis) -> str | None:
         return None
     return (
         "With so few rows in a call, the time goes on reading the weights, so the gain follows the compression and "
-        "not the FLOPs. Larger batches and `--weights fp16` both help."
+        f"not the FLOPs. Larger batches help{'' if _is_quantised(analysis) else ', and so does `--weights fp16`'}."
     )
 
 
@@ -116,6 +120,10 @@ def _outlook(analysis: Analysis) -> str | None:
 
 def _is_pruned(analysis: Analysis) -> bool:
     return analysis.sparsity >= _UNPRUNED or analysis.theoretical_speedup > 1 + _UNPRUNED
+
+
+def _is_quantised(analysis: Analysis) -> bool:
+    return _mean(analysis.layers, lambda layer: "int" in layer.dtype) > 0.5
 
 
 def _share(analysis: Analysis, layers: Iterable[LayerAnalysis]) -> float:

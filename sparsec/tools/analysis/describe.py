@@ -72,6 +72,7 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         name=origin.name,
         operator=origin.operator,
         shape=tuple(map(int, origin.shape)),
+        dtype=origin.dtype,
         sparsity=float(origin.sparsity),
         nearly_zero=nearly_zero(weight),
         pattern="channel" if compiled_size < weight.size and layer.pattern.kind == "dense" else layer.pattern.kind,

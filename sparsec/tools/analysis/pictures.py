@@ -25,8 +25,8 @@ def picture_of(weight: Matrix) -> tuple[Picture, np.ndarray]:
     else:
         csr = weight.csr
         corner, lengths = csr[:_SIDE, :_SIDE].toarray() != 0, np.diff(csr.indptr)
-        bands = np.split(csr.indices.astype(np.int64), csr.indptr[_edges(rows, cells[0])[1:-1]])
-        counts = [np.bincount(band * cells[1] // columns, minlength=cells[1]) for band in bands]
+        indices = np.split(csr.indices.astype(np.int64), csr.indptr[_edges(rows, cells[0])[1:-1]])
+        counts = [np.bincount(band * cells[1] // columns, minlength=cells[1]) for band in indices]
         density = np.stack(counts) / _areas(weight, cells)
     longest = int(lengths.max(initial=0))
     bins = min(_BINS, longest + 1)

@@ -27,6 +27,7 @@ class LayerAnalysis:
     name: str
     operator: str
     shape: tuple[int, ...]
+    dtype: str  # of the weight in the file
     sparsity: float
     nearly_zero: float  # the share of weights that are tiny, but not zero
     pattern: str

@@ -1,6 +1,5 @@
 """Predict what pruning would give, by pruning a copy in memory and planning it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from sparsec.compiler import plan
@@ -13,9 +12,9 @@ from sparsec.tools.prune import prunable_weights, prune_layers
 from sparsec.tools.pruning.patterns import Rule, parse_rule
 
 
-def parse_question(question: str | float) -> tuple[str, Rule]:
+def parse_question(question: str) -> tuple[str, Rule]:
     """A sparsity (0.9), an N:M pattern ("2:4"), or a pattern at a sparsity ("4x4@0.9")."""
-    pattern, at, amount = str(question).strip().rpartition("@")
+    pattern, at, amount = question.strip().rpartition("@")
     try:
         sparsity = float(amount.removesuffix("%")) / (100 if amount.endswith("%") else 1)
     except ValueError:
@@ -27,7 +26,7 @@ def parse_question(question: str | float) -> tuple[str, Rule]:
 
 def answer(pattern: str, rule: Rule, source: Source, options: Options, now: Analysis) -> WhatIf:
     weights = prunable_weights(source)
-    skipped: Mapping = {weight: weight.protection for weight in weights}
+    skipped = {weight: weight.protection for weight in weights}
     tensors, _ = prune_layers(source, dict.fromkeys(weights) if all(skipped.values()) else skipped, rule, {})
     pruned = replace(source, constants={**source.constants, **tensors})
     then = describe(plan(pruned, replace(options, tune=False, dump_ir=None)), now.input_shapes)

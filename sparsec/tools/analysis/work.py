@@ -76,7 +76,7 @@ class _Sized:
     def __init__(self, function: relax.Function, shapes: Sequence[Sequence[int]]) -> None:
         self._function = function
         self._analyzer = tvm.sym.Analyzer()
-        given = {}
+        given: dict[tirx.Var, int] = {}
         for parameter, shape in zip(function.params, shapes, strict=False):
             given |= {
                 s: value for s, value in zip(ir.shape_of(parameter), shape, strict=False) if isinstance(s, tirx.Var)

@@ -84,7 +84,7 @@ def _without_constants(source: Source) -> onnx.ModelProto:
 
 
 def _smaller_when_sparse(value: np.ndarray) -> bool:
-    return np.count_nonzero(value) * (value.itemsize + np.dtype(np.int64).itemsize) < value.nbytes
+    return bool(np.count_nonzero(value) * (value.itemsize + np.dtype(np.int64).itemsize) < value.nbytes)
 
 
 def _sparse_tensor(name: str, value: Constant) -> onnx.SparseTensorProto:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from sparsec.tools import words
 from sparsec.tools.analysis.records import Analysis, LayerAnalysis
-from sparsec.tools.kernel_times import Profile
+from sparsec.tools.kernel_times import KernelProfile, Profile
 from sparsec.tools.output import write_text
 from sparsec.tools.report.markup import Html, histogram, image, tag
 
-Cell = str | tuple[float | None, Callable[[float], str]]  # text, or a number to sort by and how to spell it
+Cell = str | tuple[float | None, Callable[[float], str] | str]  # text, or a number to sort by and its spelling
 
 _BARS_SHOWN = 24
 
@@ -24,7 +24,11 @@ def write_page(path: str | os.PathLike[str], analysis: Analysis, profile: Profil
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     name = Path(analysis.model).name
-    how = f"measured on {words.count(profile.threads, 'thread')}" if profile else "predicted for one thread"
+    how = (
+        f"measured on {words.count(profile.threads, 'thread')}, {profile.arch}"
+        if profile
+        else f"predicted {words.predicted_for(analysis.arch)}"
+    )
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=policy),
@@ -35,7 +39,7 @@ def write_page(path: str | os.PathLike[str], analysis: Analysis, profile: Profil
     ]
     body = [
         tag("h1", name),
-        tag("p", f"{words.shapes(analysis.input_shapes)} · {analysis.arch} · times {how}", class_="note"),
+        tag("p", f"{words.shapes(analysis.input_shapes)} · times {how}", class_="note"),
         _headlines(analysis, profile),
         tag("ul", (tag("li", _with_code(remark)) for remark in analysis.advice), id="advice"),
         tag("div", _times(analysis, profile), _speedups(analysis, profile), class_="pair"),
@@ -64,12 +68,13 @@ def _headlines(analysis: Analysis, profile: Profile | None) -> Html:
 
 
 def _times(analysis: Analysis, profile: Profile | None) -> Html:
-    groups = words.fold(profile.kernels if profile else analysis.layers, lambda item: None)
+    timed: Sequence[KernelProfile | LayerAnalysis] = profile.kernels if profile else analysis.layers
+    groups = words.fold(timed, lambda item: None)
     times = [(_counted(name, group), sum(item.seconds for item in group)) for name, group in groups]
     if not profile:
         times.append(("operators with no weights", analysis.other_seconds))
     times.sort(key=lambda item: -item[1])
-    if rest := times[_BARS_SHOWN + 1 :] and times[_BARS_SHOWN:]:
+    if len(rest := times[_BARS_SHOWN:]) > 1:
         times[_BARS_SHOWN:] = [(f"{len(rest)} more", sum(seconds for _, seconds in rest))]
     bars = _bars([(name, [seconds]) for name, seconds in times], words.duration)
     return _section("Time per layer", "Repeated layers are added together.", bars, id="times")
@@ -100,13 +105,13 @@ def _speedups(analysis: Analysis, profile: Profile | None) -> Html:
     )
 
 
-def _total(kernels: Sequence) -> tuple[float, float]:
+def _total(kernels: Sequence[KernelProfile]) -> tuple[float, float]:
     """Their time, and that of their dense counterparts."""
-    return sum(kernel.seconds for kernel in kernels), sum(kernel.seconds * kernel.real_speedup for kernel in kernels)
+    return sum(kernel.seconds for kernel in kernels), sum(k.seconds * (k.real_speedup or 0) for k in kernels)
 
 
 def _what_if(analysis: Analysis) -> Html:
-    rows = (
+    rows: Iterable[dict[str, Cell]] = (
         {
             "pattern": answer.pattern,
             "zeros": (answer.sparsity, words.zeros),
@@ -120,10 +125,10 @@ def _what_if(analysis: Analysis) -> Html:
 
 
 def _layers(layers: Sequence[LayerAnalysis]) -> Html:
-    rows = (
+    rows: Iterable[dict[str, Cell]] = (
         {
             "layer": layer.name,
-            "shape": (math.prod(layer.shape), lambda _, shape=layer.shape: words.shape(shape)),
+            "shape": (math.prod(layer.shape), words.shape(layer.shape)),
             "zeros": (layer.sparsity, words.zeros),
             "pattern": layer.pattern,
             "format": layer.format,
@@ -140,7 +145,7 @@ def _layers(layers: Sequence[LayerAnalysis]) -> Html:
 
 
 def _kernels(profile: Profile) -> Html:
-    rows = (
+    rows: Iterable[dict[str, Cell]] = (
         {
             "kernel": kernel.name,
             "format": kernel.format or "",
@@ -216,7 +221,8 @@ def _table(rows: Iterable[dict[str, Cell]]) -> Html:
             return tag("td", value, class_=heading if heading in ("layer", "kernel", "reason") else None)
         number, spell = value
         key = "" if number is None else min(number, 1e308)
-        return tag("td", "" if number is None else spell(number), class_="number", data_sort=key)
+        text = "" if number is None else spell if isinstance(spell, str) else spell(number)
+        return tag("td", text, class_="number", data_sort=key)
 
     listed = list(rows)
     headings = (
