@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 from sparsec.formats.images.csf import Csf
 from sparsec.formats.images.direct import Depthwise, Direct
+from sparsec.formats.images.paired import TERMS, PairedRows
 from sparsec.formats.images.tiling import Pair, Tiling, Window
+from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import Cpu
 from sparsec.offers import Offer
 from sparsec.schedules.cpu.images.product import register_groups
@@ -17,6 +19,8 @@ from sparsec.sparsity.pattern import Pattern
 _CYCLES_PER_SECOND = 3.2e9
 _OFFERS_PER_NAME = 4  # the tuner may measure them
 _MOST_VECTORS = 14
+_DENSE_BLOCKS = (2, 3, 4, 6)
+_SPARSE_BLOCKS = (2, 4, 8)
 _FMA_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 24
 _EXPOSED = 0.3  # of the time to fetch from L2, what the arithmetic does not hide
@@ -32,6 +36,7 @@ class Work:
     groups: int
     batch: int
     output: Pair
+    stored: str = "float32"
 
     @property
     def pixels(self) -> int:
@@ -56,7 +61,8 @@ def convolution_offers(work: Work, asked: str, cpu: Cpu) -> list[Offer]:
     for format in _formats(work, asked, cpu):
         refusal = format.refusal(pattern)
         seconds = math.inf if refusal else predict_seconds(format, work, cpu)
-        by_name[format.name].append(Offer(format, seconds, format.bytes(pattern), refusal))
+        remark = "Winograd's method saves a third of the products" if isinstance(format, PairedRows) else None
+        by_name[format.name].append(Offer(format, seconds, _bytes(format, work), refusal, remark=remark))
     offers = [offer for own in by_name.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_PER_NAME]]
     if all(offer.refusal for offer in offers if offer.format.name == "dense"):
         return [_direct(products, pattern, "its window is too large to stage")]
@@ -73,11 +79,30 @@ def band_rows(tiling: Tiling, cpu: Cpu) -> int:
     return min(cpu.l2_bytes // (4 * 4 * tiling.vectors * tiling.lanes), 1024)
 
 
-def predict_seconds(format: Csf, work: Work, cpu: Cpu) -> float:
+def predict_seconds(format: Csf | PairedRows, work: Work, cpu: Cpu) -> float:
     """A core does two multiply-adds, two vector loads and one store in a cycle."""
-    tiling, pattern, rows = format.tiling, work.pattern, format.row_multiple
+    tiling, pattern = format.tiling, work.pattern
+    stride = tiling.window.strides[1]
+    staging = tiling.channel_vectors * (tiling.strips * 1.5 * stride if stride <= 2 else 2 * tiling.lanes)
+    whole = tiling.strips == 1 and all(size >= extent for size, extent in zip(work.output, tiling.extent, strict=True))
+    if isinstance(format, Csf):
+        product = _product_cycles(format, pattern, work.groups, cpu)
+        storing = (2 if tiling.tall else 1) if whole else 3 * tiling.strips
+    else:
+        product = TERMS * _product_cycles(format.term, format.term_pattern(pattern), work.groups, cpu)
+        staging += TERMS * format.term.tiling.channel_vectors * 3
+        storing = 4 + 3 * tiling.strips
+    bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(tiling, cpu))
+    tile = product + bands * (work.inputs * staging + 100) + pattern.rows * tiling.vectors * storing
+    cycles = tile_count(tiling, work.batch, work.output) * tile
+    return max(cycles, _bytes(format, work) / _MEMORY_BYTES_PER_CYCLE) / _CYCLES_PER_SECOND
+
+
+def _product_cycles(format: Csf, pattern: Pattern, parts: int, cpu: Cpu) -> float:
+    """For one tile of pixels, and a weight whose rows are in this many separate parts."""
+    tiling, rows = format.tiling, format.row_multiple
     vector_bytes, groups = 4 * tiling.lanes, [len(group) for group in register_groups(format, cpu)]
-    slices = work.groups * math.ceil(pattern.rows / work.groups / rows) * format.tiles(pattern.columns)
+    slices = parts * math.ceil(pattern.rows / parts / rows) * format.tiles(pattern.columns)
     steps = format.entries(pattern) / format.height
     # Sorted lengths fall by about five deviations over a tile, and a slice pads its members to the longest.
     steps += (format.height - 1) / format.height * 2.5 * math.sqrt(steps / slices) * format.tiles(pattern.columns)
@@ -91,16 +116,13 @@ def predict_seconds(format: Csf, work: Work, cpu: Cpu) -> float:
         issue = max(rows * vectors / 2 * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.15)
         return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE * _EXPOSED
 
-    product = steps * sum(map(step_cycles, groups))
     sums = slices * (rows * tiling.vectors * vector_bytes / _L2_BYTES_PER_CYCLE + 14 * len(groups))
-    stride = tiling.window.strides[1]
-    per_vector = tiling.strips * 1.5 * stride if stride <= 2 else 2 * tiling.lanes
-    bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(tiling, cpu))
-    staging = bands * (work.inputs * tiling.channel_vectors * per_vector + 100)
-    whole = tiling.strips == 1 and all(size >= extent for size, extent in zip(work.output, tiling.extent, strict=True))
-    storing = pattern.rows * tiling.vectors * ((2 if tiling.tall else 1) if whole else 3 * tiling.strips)
-    cycles = tile_count(tiling, work.batch, work.output) * (product + sums + staging + storing)
-    return max(cycles, format.bytes(pattern) / _MEMORY_BYTES_PER_CYCLE) / _CYCLES_PER_SECOND
+    return steps * sum(map(step_cycles, groups)) + sums
+
+
+def _bytes(format: Csf | PairedRows, work: Work) -> int:
+    values = format.entries(work.pattern) * format.block if isinstance(format, Csf) else 0
+    return format.bytes(work.pattern) - round(values * (4 - VALUE_BYTES[work.stored]))
 
 
 def _direct(products: float, pattern: Pattern, why: str) -> Offer:
@@ -108,19 +130,27 @@ def _direct(products: float, pattern: Pattern, why: str) -> Offer:
     return Offer(Direct(), 4 * products / _CYCLES_PER_SECOND, Direct().bytes(pattern), remark=remark)
 
 
-def _formats(work: Work, asked: str, cpu: Cpu) -> Iterator[Csf]:
+def _formats(work: Work, asked: str, cpu: Cpu) -> Iterator[Csf | PairedRows]:
     pattern = work.pattern
-    blocks = [b for b in (2, 4, 8) if asked.startswith("bsr") or pattern.block_fill.get((b, 1), 0) > 1.2 / b]
+    blocks = [size for size in _SPARSE_BLOCKS if asked.startswith("bsr") or _has_blocks(pattern, size)]
     for tiling in _tilings(work, cpu):
         for channels in _channel_tiles(tiling, work.inputs, cpu):
             plain = Csf(tiling, channels, family="sell" if asked == "sell" else "csf")
-            yield from (
-                replace(plain, height=height) for height in (1, 2) if height * tiling.vectors < cpu.registers
-            )
+            yield from (replace(plain, height=height) for height in (1, 2) if height * tiling.vectors < cpu.registers)
             yield from (replace(plain, block=block, family="bsr") for block in blocks)
-            yield from (replace(plain, block=block, family="dense") for block in (3, 4, 6))
+            yield from (replace(plain, block=block, family="dense") for block in _DENSE_BLOCKS)
+        # The transformed filters would not be exact in a narrower type.
+        if tiling.tall and tiling.vectors % 2 == 0 and PairedRows.suits(tiling.window) and work.stored == "float32":
+            for channels in _channel_tiles(PairedRows(tiling, 1, 1).term.tiling, work.inputs, cpu):
+                yield from (PairedRows(tiling, channels, block) for block in _DENSE_BLOCKS)
         if asked == "csr":
             yield Csf(tiling, work.inputs, family="csr")
+
+
+def _has_blocks(pattern: Pattern, size: int) -> bool:
+    """Whether blocks of so many rows are fuller than chance makes them. Dense storage skips whole rows itself."""
+    chance = max(1 / size, 1 - pattern.sparsity)
+    return pattern.kind != "channel" and pattern.block_fill.get((size, 1), 0) > 1.2 * chance
 
 
 def _tilings(work: Work, cpu: Cpu) -> Iterator[Tiling]:
@@ -129,8 +159,9 @@ def _tilings(work: Work, cpu: Cpu) -> Iterator[Tiling]:
     height, width = work.output
     for vectors in _even_pieces(math.ceil(width / cpu.lanes)):
         yield Tiling(work.window, cpu.lanes, vectors, tall=False)
+    heights = sorted({*_even_pieces(height), *(piece + piece % 2 for piece in _even_pieces(height))})
     for strips in (1, 2, 4) if height > 1 else ():
-        for vectors in _even_pieces(height) if cpu.lanes // strips >= 4 else ():
+        for vectors in heights if cpu.lanes // strips >= 4 else ():
             yield Tiling(work.window, cpu.lanes, vectors, strips)
 
 

@@ -11,6 +11,7 @@ from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.images.csf import Csf
 from sparsec.formats.images.direct import Depthwise, Direct
+from sparsec.formats.images.paired import PairedRows
 from sparsec.hardware import Cpu, usable_cores
 from sparsec.ir import Size
 from sparsec.ops import Convolution
@@ -31,7 +32,7 @@ def lower_images(options: Options, cpu: Cpu) -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
         variables = list(graph)
         for done, var in enumerate(variables):
-            if (layer := graph.spec(var, Convolution)) and isinstance(layer.format, Csf | Direct):
+            if (layer := graph.spec(var, Convolution)) and isinstance(layer.format, Csf | PairedRows | Direct):
                 progress.report("packing weights", done, len(variables))
                 x, *operands = graph.arguments(var)
                 steps = Steps.of(layer.epilogue)
@@ -62,12 +63,18 @@ def _convolution(
 ) -> tuple[tirx.PrimFunc, list[relax.Expr | Size]]:
     """The kernel, and its arguments before those of the epilogue."""
     format, geometry = layer.format, convolution_geometry(layer, x, y)
-    if isinstance(format, Csf):
+    if isinstance(format, Csf | PairedRows):
         tiles = tile_count(format.tiling, geometry.usual_batch, geometry.usual_output)
         edges = band_edges(layer, tiles, band_rows(format.tiling, cpu), options.threads)
-        bands = pack_bands(format, layer.weight, edges)
+        bands = pack_bands(format, layer.weight, edges, layer.stored)
         packed = map(ir.constant, (bands.table, bands.data))
-        return convolution_kernel(format, steps, cpu), [*geometry.sizes, layer.groups, len(edges) - 1, x, *packed]
+        return convolution_kernel(format, layer.stored, steps, cpu), [
+            *geometry.sizes,
+            layer.groups,
+            len(edges) - 1,
+            x,
+            *packed,
+        ]
     assert format
     weight = ir.constant(format.pack(layer.weight)[0])
     if isinstance(format, Depthwise):

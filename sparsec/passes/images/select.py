@@ -16,7 +16,9 @@ def select_convolutions(options: Options, cpu: Cpu) -> tvm.transform.Pass:
     def bid(graph: Graph, var: Var, layer: Convolution) -> Bids:
         assert layer.pattern
         geometry = convolution_geometry(layer, graph.arguments(var)[0], var)
-        work = Work(layer.pattern, geometry.window, layer.groups, geometry.usual_batch, geometry.usual_output)
+        work = Work(
+            layer.pattern, geometry.window, layer.groups, geometry.usual_batch, geometry.usual_output, layer.stored
+        )
         return convolution_offers(work, asked_format(layer.origin.name, options), cpu), work.pixels
 
     return selection_pass("SelectConvolutions", Convolution, bid, options)

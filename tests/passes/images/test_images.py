@@ -60,6 +60,14 @@ def test_the_format_follows_the_pattern():
     assert (layers["full"].format, layers["blocks"].format[:3]) == ("dense", "bsr")
 
 
+@pytest.mark.parametrize(("weights", "sparsity"), [("fp16", 0.9), ("bf16", 0.0), ("int8", 0.9)])
+def test_narrow_weights_are_smaller(weights, sparsity):
+    g, x = image_graph(32)
+    y = conv(g, x, 32, 32, 3, sparsity, name="layer")
+    whole, narrow = (check(g, y, channels=32, weights=own, tolerance=2e-2)[0]["layer"] for own in (None, weights))
+    assert narrow.bytes < 0.8 * whole.bytes
+
+
 def test_a_zero_weight_does_not_spread_a_nan():
     g, x = image_graph(16)
     weight = filters(g, 9, 16, 3, 3)

@@ -1,21 +1,24 @@
 """A convolution with its epilogue, as one kernel. A task is one tile of pixels for one band of output channels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.images.csf import Csf
+from sparsec.formats.images.paired import TERMS, PairedRows
 from sparsec.formats.images.tiling import Tiling
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.images.edges import clamped_start
+from sparsec.schedules.cpu.images.paired import join_terms, stage_term
 from sparsec.schedules.cpu.images.product import product_routine
 from sparsec.schedules.cpu.images.results import Results, finishing_routine
 from sparsec.schedules.cpu.images.sizes import Sizes, declare_sizes
 from sparsec.schedules.cpu.images.staging import staging_routine
 from sparsec.schedules.tir import (
     Expr,
+    Index,
     Pointer,
     ceil_div,
     divide,
@@ -29,7 +32,6 @@ from sparsec.schedules.tir import (
     scratch,
     smaller,
     splat,
-    view,
     when,
 )
 
@@ -106,38 +108,72 @@ class Tile:
             invoke(routine, sums + strip * width, rows, vectors, self.step, room, *placed)
 
 
+class _Band:
+    """Some output channels of one group, whose tiles of input channels are multiplied in the order of storage."""
+
+    def __init__(self, format: Csf, stored: str, line: Pointer, packed: Pointer, cpu: Cpu) -> None:
+        self._format, self._stored, self._cpu = format, stored, cpu
+        self.row, self.rows = let(line[0]), let(line[1])
+        self._arrays = [packed + let(line[at]) for at in range(2, _TABLE_WIDTH)]
+        self._slices = let(ceil_div(self.rows, format.row_multiple))
+        tiling = format.tiling
+        self._staging = scratch(tiling.staged_vectors(format.channels) * tiling.lanes)
+        for number in range(tiling.vectors):
+            self._staging[number * tiling.lanes] = splat(0.0, tiling.lanes)
+        self.staged = self._staging + tiling.vectors * tiling.lanes
+        self._cursor = scratch(2, "int64")
+        self._cursor[0] = self._cursor[1] = index(0)
+
+    def multiply(self, sums: Pointer, adding: Expr, finishing: Index, step: Index, results: Results) -> None:
+        """The next tile of channels, times what is in `staged`."""
+        routine = product_routine(self._format, self._stored, results.steps, self._cpu)
+        state = self._staging, sums, self._cursor, self._slices
+        invoke(routine, *state, adding, finishing, step, *self._arrays, *results.arguments)
+
+
 @cache
-def convolution_kernel(format: Csf, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+def convolution_kernel(format: Csf | PairedRows, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
     """(*sizes, groups, bands, x, band table, packed data, the steps' constants, *operands, y)."""
-    tiling = format.tiling
-    with function(f"{format.name}_convolution", (format, steps, cpu)) as f:
+    with function(f"{format.name}_convolution", (format, stored, steps, cpu)) as f:
         sizes = declare_sizes(f)
         groups, bands, x = f.integer("groups"), f.integer("bands"), f.pointer("x")
         table, packed = f.pointer("table", "int64"), f.pointer("packed", "uint8")
         results = Results.declare(f, steps, sizes.outputs, sizes.out_height * sizes.out_width)
-        tiles, inputs = Tiles(tiling, sizes), let(divide(sizes.channels, groups))
+        tiles, inputs = Tiles(format.tiling, sizes), let(divide(sizes.channels, groups))
         # Neighbouring tasks share a band, so that its weights stay in the L2 cache.
         with parallel(bands * tiles.count) as task:
-            band, tile = table + let(divide(task, tiles.count) * _TABLE_WIDTH), tiles.tile(remainder(task, tiles.count))
-            row, rows = let(band[0]), let(band[1])
-            members, lengths, offsets, values = (packed + let(band[2 + number]) for number in range(4))
-            members, lengths = view(members, "uint16"), view(lengths, "uint16")
-            first_input = let(divide(row * groups, sizes.outputs) * inputs)
-            slices, whole = let(ceil_div(rows, format.row_multiple)), let(tile.is_whole)
-
-            staged = scratch(tiling.staged_vectors(format.channels) * tiling.lanes)
-            sums, cursor = scratch(rows * tiling.vectors * tiling.lanes), scratch(1, "int64")
-            for number in range(tiling.vectors):
-                staged[number * tiling.lanes] = splat(0.0, tiling.lanes)
-            cursor[0] = index(0)
-            placed = tile.placed(results, row).arguments
-            with loop(ceil_div(inputs, format.channels)) as number:
-                done = let(number * format.channels)
-                count = let(smaller(inputs - done, format.channels))
-                tile.stage(x, first_input + done, count, staged + tiling.vectors * tiling.lanes)
-                modes = done, tirx.And(whole, done + count == inputs), tile.step
-                arrays = members + number * slices * format.row_multiple, lengths + number * slices, offsets, values
-                invoke(product_routine(format, steps, cpu), staged, sums, cursor, slices, *modes, *arrays, *placed)
-            with when(tirx.Not(whole)):
-                tile.finish(sums, results, row, rows)
+            line, tile = table + let(divide(task, tiles.count) * _TABLE_WIDTH), tiles.tile(remainder(task, tiles.count))
+            band = _Band(format if isinstance(format, Csf) else format.term, stored, line, packed, cpu)
+            source = x + let(divide(band.row * groups, sizes.outputs) * inputs * sizes.height * sizes.width)
+            sums = scratch(band.rows * format.tiling.vectors * format.tiling.lanes)
+            if isinstance(format, Csf):
+                _convolve(format, tile, band, source, inputs, sums, results)
+            else:
+                _convolve_pairs(format, tile, band, source, inputs, sums, results)
     return f.built
+
+
+def _convolve(format: Csf, tile: Tile, band: _Band, x: Pointer, inputs: Expr, sums: Pointer, results: Results) -> None:
+    whole, placed = let(tile.is_whole), tile.placed(results, band.row)
+    with loop(0, inputs, format.channels) as done:
+        count = let(smaller(inputs - done, format.channels))
+        tile.stage(x, done, count, band.staged)
+        band.multiply(sums, done, tirx.And(whole, done + count == inputs), tile.step, placed)
+    with when(tirx.Not(whole)):
+        tile.finish(sums, results, band.row, band.rows)
+
+
+def _convolve_pairs(
+    format: PairedRows, tile: Tile, band: _Band, x: Pointer, inputs: Expr, sums: Pointer, results: Results
+) -> None:
+    lanes = format.tiling.lanes
+    size = let(band.rows * format.term.tiling.vectors * lanes)
+    rows, terms = scratch(format.channels * format.tiling.channel_vectors * lanes), scratch(TERMS * size)
+    with loop(0, inputs, format.channels) as done:
+        count = let(smaller(inputs - done, format.channels))
+        tile.stage(x, done, count, rows)
+        for term in range(TERMS):
+            stage_term(format, term, rows, count, band.staged)
+            band.multiply(terms + term * size, done, 0, 0, replace(results, steps=Steps.of(()), operands=()))
+    join_terms(format, terms, band.rows, sums)
+    tile.finish(sums, results, band.row, band.rows)

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.images.csf import OFFSET_UNIT, Csf
+from sparsec.formats.narrow import narrowed
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.images.results import Results
+from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
     Expr,
+    Pointer,
     Register,
     anchored,
     either,
@@ -20,6 +24,7 @@ from sparsec.schedules.tir import (
     let,
     loop,
     prefetch,
+    scratch,
     splat,
     view,
     when,
@@ -38,20 +43,22 @@ def register_groups(format: Csf, cpu: Cpu) -> list[range]:
 
 
 @cache
-def product_routine(format: Csf, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
     """(staged, sums, cursor, slices, adding, finishing, step, *arrays, *results).
 
     With `adding`, the sums start from those of earlier tiles. With `finishing`, they go through the epilogue to the
-    output, as whole vectors `step` pixels apart. `cursor` holds the number of steps that earlier tiles took.
+    output, as whole vectors `step` pixels apart. `cursor` holds the steps and the slices that earlier tiles took.
     """
     tiling, block, height = format.tiling, format.block, format.height
     lanes, row_size = tiling.lanes, tiling.vectors * tiling.lanes
-    key = (block, height, lanes, tiling.vectors, tiling.tall, steps, cpu)
+    longest = 0 if stored == "float32" else format.channels * tiling.window.taps * block * height
+    key = (block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
     with function("convolution_product", key) as f:
         staged, sums, cursor = f.pointer("staged"), f.pointer("sums"), f.pointer("cursor", "int64")
         slices, adding, finishing, step = map(f.integer, ("slices", "adding", "finishing", "step"))
         rows, lengths, offsets = (f.pointer(name, "uint16") for name in ("rows", "lengths", "offsets"))
-        values = f.pointer("values")
+        values = f.pointer("values", str(narrowed(np.zeros(0), stored).dtype))
+        wide = scratch(longest + lanes) if longest else None
         results = Results.declare(f, steps)
         step = step if tiling.tall else lanes
 
@@ -73,20 +80,22 @@ def product_routine(format: Csf, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
                     for pixel in pixels:
                         prefetch(tensor + pixel)
 
-        def multiply(members: Sequence[Expr], group: range, begin: Expr, end: Expr) -> None:
+        def multiply(members: Sequence[Expr], group: range, begin: Expr, length: Expr, weights: Pointer) -> None:
             totals = [{v: Register(splat(0.0, lanes)) for v in group} for _ in members]
             homes = [sums + let(row * row_size) for row in members]
             with when(adding != 0):
                 for home, own in zip(homes, totals, strict=True):
                     for v, total in own.items():
                         total.set(home.load(v * lanes, lanes))
-            with loop(begin, end) as at:
+            with loop(length) as at:
                 for member in range(height):
                     entry = at * height + member
-                    source = anchored(staged + index(offsets[entry]) * OFFSET_UNIT)
+                    source = (anchored if block == 1 else view)(
+                        staged + index(offsets[begin * height + entry]) * OFFSET_UNIT
+                    )
                     inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
                     for row in range(block):
-                        weight = let(splat(values[entry * block + row], lanes))
+                        weight = let(splat(weights[entry * block + row], lanes))
                         for v, total in totals[member * block + row].items():
                             total.add(weight * inputs[v])
 
@@ -104,18 +113,27 @@ def product_routine(format: Csf, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
 
             either(finishing != 0, finish, keep)
 
-        position = Register(cursor[0])
-        with loop(slices) as number:
-            begin = let(position.get())
-            position.add(index(lengths[number]))
+        def weights_of(begin: Expr, length: Expr) -> Pointer:
+            """Narrow ones are widened a vector at a time, and not once for each use."""
+            own = view(values + begin * height * block)
+            if wide:
+                with loop(0, length * height * block, lanes) as at:
+                    wide[at] = load_weights(own, at, lanes, cpu)
+            return wide or own
+
+        position, first = Register(cursor[0]), let(cursor[1])
+        with loop(slices) as count:
+            number = let(first + count)
+            begin, length = let(position.get()), let(index(lengths[number]))
             ahead = rows_of(number + max(_SLICES_AHEAD // (block * height), 1))
             prefetch(values + begin * height * block + _VALUES_AHEAD)
             with when(tirx.Or(adding != 0, finishing == 0)):
                 fetch_sums(ahead)
             with when(finishing != 0):
                 fetch_results(ahead)
-            members = rows_of(number)
+            members, weights = rows_of(number), weights_of(begin, length)
             for group in register_groups(format, cpu):
-                multiply(members, group, begin, let(position.get()))
-        cursor[0] = position.get()
+                multiply(members, group, begin, length, weights)
+            position.add(length)
+        cursor[0], cursor[1] = position.get(), first + slices
     return f.built

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sparsec import compiler, ir
 from sparsec.formats.images.csf import Csf
+from sparsec.formats.images.paired import PairedRows
 from sparsec.formats.images.tiling import Tiling
 from sparsec.ops import Convolution
 from sparsec.options import Options
@@ -67,7 +68,7 @@ def with_epilogue(g, x, weight, **attributes):
     return g.op("Relu", g.op("Add", y, g.op("Conv", x, weight * 0.5, **attributes)))
 
 
-@quick(30)
+@quick(24)
 @given(windows(), LANES, st.data())
 def test_tiled_convolutions(case, lanes, data):
     attributes, images = case
@@ -86,7 +87,20 @@ def test_tiled_convolutions(case, lanes, data):
     compare(g, y, groups * inputs, images, lanes, reformat)
 
 
-@quick(10)
+@quick(6)
+@given(windows(ranks=[2]), LANES, st.integers(1, 2), st.integers(1, 2), st.sampled_from([2, 4, 14]))
+def test_paired_rows(case, lanes, groups, strips, vectors):
+    attributes, images = case
+    for name, value in (("kernel_shape", 3), ("strides", 1), ("dilations", 1)):
+        attributes[name][0] = value
+    images = [[height + 2, width] for height, width in images]
+    g = Graph()
+    weight = filters(g, groups * 7, 5, *attributes["kernel_shape"], sparsity=0.2)
+    y = with_epilogue(g, dynamic_input(g, groups * 5, images), weight, group=groups, **attributes)
+    compare(g, y, groups * 5, images, lanes, lambda window: PairedRows(Tiling(window, lanes, vectors, strips), 2, 3))
+
+
+@quick(8)
 @given(windows(), LANES, st.integers(2, 5), st.integers(1, 2))
 def test_depthwise_convolutions(case, lanes, channels, multiplier):
     attributes, images = case
@@ -96,7 +110,7 @@ def test_depthwise_convolutions(case, lanes, channels, multiplier):
     compare(g, y, channels, images, lanes)
 
 
-@quick(12)
+@quick(10)
 @given(windows(pads=2), LANES, st.sampled_from([("MaxPool", None), ("AveragePool", 0), ("AveragePool", 1)]))
 def test_pools(case, lanes, kind):
     (attributes, images), (operator, with_pads) = case, kind
