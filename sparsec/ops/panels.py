@@ -20,3 +20,4 @@ class InPanels:
     """A layer or a chain whose tensor arguments and result are all panels."""
 
     inner: object
+    starts: tuple[int, ...] = ()  # a chain may read parts of wider panels: the first feature in each argument

@@ -32,9 +32,13 @@ class _Assignment:
     def run(self) -> None:
         graph = self._graph
         for var in graph:
-            if self._layout(var) == "panels" or (graph.spec(var, Chain) and not self._is_among_rows(var)):
+            if self._layout(var) == "panels":
                 panels = [self._whole_panels(argument, var) for argument in graph.arguments(var)]
                 self._compute(var, InPanels(graph.spec(var, object)), [_tokens(var), *panels])
+            elif (chain := graph.spec(var, Chain)) and not self._is_among_rows(var):
+                parts = [self._panels_behind(x) or (self._whole_panels(x, var), 0) for x in graph.arguments(var)]
+                tensors, starts = zip(*parts, strict=True)
+                self._compute(var, InPanels(chain, starts), [_tokens(var), *tensors])
             elif attention := graph.spec(var, Attention):
                 self._place_attention(var, attention)
             elif (part := sliced_axis(graph, var)) and part.axis == var.ty.ndim - 1:
@@ -90,7 +94,8 @@ class _Assignment:
             return found[0]
         source = ungrouped(self._graph, tensor)
         if source not in self._converted:
-            conversion = ir.call(ToPanels(), [_tokens(source), source], _panel_type(source))
+            spec, given = (InPanels(Chain(()), (found[1],)), found[0]) if found else (ToPanels(), source)
+            conversion = ir.call(spec, [_tokens(source), given], _panel_type(source))
             self._converted[source] = self._graph.emit(conversion, reader)
         return self._converted[source]
 

@@ -12,6 +12,7 @@ from sparsec.ops import Chain, Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import features_of, is_float_tensor, only_regroups_tokens, readers, reshaped, ungrouped
+from sparsec.passes.slices import sliced_axis
 from sparsec.passes.steps import StepMatcher
 from sparsec.passes.steps.match import Match
 
@@ -101,7 +102,8 @@ def _make_chains(graph: Graph, join: bool) -> None:
         return any(map(is_layer, readers(graph, tensor)))
 
     def start_chain(source: relax.Expr) -> bool:
-        follows_layer = is_layer(ungrouped(graph, source))
+        part = sliced_axis(graph, source)
+        follows_layer = is_layer(ungrouped(graph, part.source if part and part.axis == source.ty.ndim - 1 else source))
         for match in matcher.matches(source, source.ty.ndim - 1):
             is_norm = isinstance(match.steps[0], Norm)
             if graph.spec(match.result, Chain) or not (follows_layer or is_norm):

@@ -17,8 +17,9 @@ from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.row_calls import with_second_copies
 from sparsec.passes.shapes import simplified
+from sparsec.schedules.cpu.panel_chain import chain_kernel
 from sparsec.schedules.cpu.panel_edges import from_panels_kernel, to_panels_kernel
-from sparsec.schedules.cpu.panel_layer import Stage, chain_kernel, layer_kernel
+from sparsec.schedules.cpu.panel_layer import Stage, layer_kernel
 from sparsec.schedules.cpu.panels import PANEL, panel_widths
 
 
@@ -62,10 +63,12 @@ def band_edges(layers: Sequence[Linear], tokens: Size, threads: int | None, cpu:
 
 
 def _lower_chain(graph: Graph, var: Var, chain: Chain, cpu: Cpu) -> None:
-    tokens, x, *operands = graph.arguments(var)
-    steps = Steps.of(chain.epilogue)
+    tokens, *tensors = graph.arguments(var)
+    wrapper, steps = graph.spec(var, InPanels), Steps.of(chain.epilogue)
+    assert wrapper
+    parts = [word for pair in zip(tensors, wrapper.starts, strict=True) for word in (*pair, _features(pair[0]))]
     kernel = chain_kernel(steps, cpu, panel_widths(simplified(tokens), cpu))
-    bind_kernel(graph, var, kernel, [tokens, _features(var), x, ir.constant(steps.constants()), *operands])
+    bind_kernel(graph, var, kernel, [tokens, _features(var), ir.constant(steps.constants()), *parts])
 
 
 def _lower_layer(graph: Graph, var: Var, layer: Linear, options: Options, cpu: Cpu) -> None:

@@ -137,3 +137,13 @@ def test_layers_with_one_input_are_one_kernel():
     x = g.input("x", [ROWS, INPUTS])
     module, called = check(g, *(g.linear(x, INPUTS, size, bias=size != 17) for size in (40, 17, 64)))
     assert ([layer.shape[0] for layer in module.layers], called) == ([40, 17, 64], ["sell_layer"])
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_parts_of_a_layer_stay_in_panels(gated):
+    g = Graph()
+    first, second = g.op("Split", layer(g), [32, 32, 1], axis=1, outputs=3)[:2]
+    y = g.linear(g.op("Mul", g.op("Gelu", first), second) if gated else second, 32, 9)
+    feed = {"x": g.random(ROWS, INPUTS)}
+    called = kernels(assert_matches_onnxruntime(g.model(y), feed, format="sell"), feed)
+    assert called == ["to_panels", "sell_layer", "panel_chain", "sell_layer", "from_panels"]

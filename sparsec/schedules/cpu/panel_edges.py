@@ -11,7 +11,6 @@ from sparsec.schedules.cpu.panels import PANEL, width_of
 from sparsec.schedules.tir import (
     Expr,
     Index,
-    Pointer,
     ceil_div,
     divide,
     function,

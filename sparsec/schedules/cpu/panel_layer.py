@@ -1,6 +1,5 @@
 """A linear layer with its epilogue, as one kernel on token panels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -120,24 +119,4 @@ def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, .
                     finish_panel(panel)
             with when(parts > 1), parallel(panels) as panel:
                 finish_panel(panel)
-    return f.built
-
-
-@cache
-def chain_kernel(steps: Steps, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
-    """(tokens, features, x, constants, *operands, y): steps with no product."""
-    pointwise, whole = steps.split_at_norm()
-    with function("panel_chain", (steps, cpu, widths)) as f:
-        tokens, features, x = f.integer("tokens"), f.integer("features"), f.pointer("x")
-        constants = f.pointer("constants")
-        operands: Sequence[Pointer] = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
-        y = f.pointer("y")
-        with parallel(ceil_div(tokens, PANEL)) as panel:
-            on = PanelSteps(cpu, widths, width_of(panel, tokens, cpu))
-            data = StepData(constants, features, operands).at(panel, 0)
-            source, result = x + panel * features * PANEL, y + panel * features * PANEL
-            if pointwise:
-                on.run(pointwise, source, result, features, data)
-            if whole:
-                on.run(whole, result if pointwise else source, result, features, data.after(pointwise))
     return f.built
