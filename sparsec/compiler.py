@@ -23,6 +23,7 @@ from sparsec.plan import LayerPlan
 from sparsec.runtime import toolchain
 from sparsec.runtime.manifest import Layer, Port
 from sparsec.runtime.module import Module, why_not_runnable
+from sparsec.tuner.search import tune_formats
 from sparsec.verify import Report
 from sparsec.verify import verify as verify_module
 
@@ -109,7 +110,7 @@ def plan(model: Model | Source, options: Options, device: Cpu | Gpu | None = Non
     with blaming("importing"):
         imported = import_model(source, options)
     write_ir(imported, options.dump_ir, "0-imported")
-    passes = pipeline.planning_passes(options, device)
+    passes = pipeline.planning_passes(options, device, [tune_formats(options, device)] if options.tune else [])
     planned = run_passes(imported, passes, "planning", _dump(options, device, "1-planning"))
     return Plan(source, options, device, planned, tuple(pipeline.layer_plans(planned)), imported)
 

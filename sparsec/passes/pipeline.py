@@ -1,5 +1,7 @@
 """All passes, in order."""
 
+from collections.abc import Sequence
+
 import tvm
 from tvm import relax
 
@@ -41,7 +43,7 @@ from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.schedules.cuda.default import CUDA_LIBRARY
 
 
-def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
+def planning_passes(options: Options, device: Cpu | Gpu, tuning: Sequence[tvm.transform.Pass] = ()) -> list[tvm.transform.Pass]:
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
     analysis = [
         relax.transform.CanonicalizeBindings(),
@@ -58,7 +60,7 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         detect_sparsity(),
     ]
     if isinstance(device, Gpu):
-        return [*analysis, select_gpu_formats(options, device), check_formats(options)]
+        return [*analysis, select_gpu_formats(options, device), check_formats(options), *tuning]
     return [
         *analysis,
         select_lookups(options, device),
@@ -66,6 +68,7 @@ def planning_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         select_integer_convolutions(options, device),
         select_convolutions(options, device),
         check_formats(options),
+        *tuning,
         report_balance(options, device),
         route_experts(),
     ]

@@ -50,7 +50,7 @@ def select_formats(options: Options, cpu: Cpu) -> tvm.transform.Pass:
 
 
 def _demand(graph: Graph, var: Var) -> Demand:
-    tokens, rectified = tokens_of(var), _is_rectified(graph, graph.arguments(var)[0])
+    tokens, rectified = tokens_of(var), is_rectified(graph, graph.arguments(var)[0])
     if isinstance(tokens, int):
         return Demand(tokens, rectified=rectified)
     inputs = [tensor for tensor in graph.inputs() if isinstance(tensor.ty, relax.TensorType) and tensor.ty.shape]
@@ -66,7 +66,7 @@ def _is_cache(tensor: Var) -> bool:
     return is_float_tensor(tensor) and len(shape) == 4 and isinstance(shape[2], tirx.Expr) and isinstance(shape[3], int)
 
 
-def _is_rectified(graph: Graph, tensor: relax.Expr) -> bool:
+def is_rectified(graph: Graph, tensor: relax.Expr) -> bool:
     """Whether it comes from a ReLU, possibly through a gate."""
     source = ungrouped(graph, tensor)
     producer = graph.spec(source, Layer) or graph.spec(source, Chain)

@@ -1,0 +1,68 @@
+"""What the tuner has measured: a file for each machine and kind of layer, replaced whole or not at all."""
+
+import hashlib
+import json
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparsec.errors import SparsecWarning
+from sparsec.runtime.cache import cache_root
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    machine: str
+    layer: str
+
+    @property
+    def path(self) -> Path | None:
+        root, key = cache_root(), hashlib.sha256(repr((self.machine, self.layer)).encode()).hexdigest()[:32]
+        return root and root / "tuning" / f"{key}.json"
+
+    def read(self) -> dict[str, float]:
+        """Seconds, by the repr of the format. A record of another version is as good as none."""
+        if not self.path:
+            return {}
+        try:
+            stored = json.loads(self.path.read_bytes())
+            if stored["version"] != VERSION:
+                return {}
+            seconds = {name: float(value) for name, value in stored["seconds"].items()}
+            if (stored["machine"], stored["layer"]) != (self.machine, self.layer):
+                raise ValueError("it is for another layer or machine")
+            if not all(0 < value < math.inf for value in seconds.values()):
+                raise ValueError("it holds an impossible time")
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+            warnings.warn(f"skipping the damaged tuning record {self.path}: {error}", SparsecWarning, stacklevel=1)
+            return {}
+        return seconds
+
+    def write(self, seconds: Mapping[str, float]) -> None:
+        """Of two tuners that write at once, the later one wins. A reader sees one of them whole."""
+        if not self.path:
+            return
+        text = json.dumps({"version": VERSION, "machine": self.machine, "layer": self.layer, "seconds": dict(seconds)})
+        draft = None
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            handle, draft = tempfile.mkstemp(".draft", dir=self.path.parent)
+            with os.fdopen(handle, "w") as file:
+                file.write(text)
+            Path(draft).replace(self.path)
+        except OSError as error:
+            message = f"cannot keep tuning records in {self.path.parent}: {error.strerror}; set SPARSEC_CACHE_DIR"
+            warnings.warn(message, SparsecWarning, stacklevel=1)
+        finally:
+            with suppress(OSError):
+                if draft:
+                    Path(draft).unlink()
