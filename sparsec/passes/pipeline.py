@@ -43,7 +43,9 @@ from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.schedules.cuda.default import CUDA_LIBRARY
 
 
-def planning_passes(options: Options, device: Cpu | Gpu, tuning: Sequence[tvm.transform.Pass] = ()) -> list[tvm.transform.Pass]:
+def planning_passes(
+    options: Options, device: Cpu | Gpu, tuning: Sequence[tvm.transform.Pass] = ()
+) -> list[tvm.transform.Pass]:
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
     analysis = [
         relax.transform.CanonicalizeBindings(),
