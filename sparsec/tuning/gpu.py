@@ -85,7 +85,7 @@ def _dispatch(main: Schedule, planned: int, times: dict[Schedule, dict[int, floa
     others = [schedule for schedule in times if schedule != main]
     team = min(((main, *rest) for count in range(_MOST_SCHEDULES) for rest in combinations(others, count)), key=loss)
     runs = groupby(zip(winners(team), sizes, strict=True), key=lambda pair: pair[0])
-    # A schedule serves up to half way to the next size that was tried. Fixed sizes are left out, so that code is shared.
+    # A schedule serves up to half way to the next size that was tried.
     limits = [(schedule, 2 * max(size for _, size in run) - 1) for schedule, run in runs]
     return (*limits[:-1], (limits[-1][0], 0))
 

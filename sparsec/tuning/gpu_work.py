@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sparsec.formats.gpu import Csr, Load
+from sparsec.formats.gpu import Blocks, Csr, Load, TwoOfFour
 from sparsec.formats.gpu.csr import SEGMENTS
 from sparsec.schedules.cuda import direct, warp_rows
 from sparsec.schedules.cuda.csr import Subwarps
@@ -25,7 +25,7 @@ class Problem:
 
 def unit_of(schedule: Schedule) -> str:
     """Schedules of one unit share their prices."""
-    kind = "sparse" if isinstance(schedule.format, Csr) or schedule.format.name == "nm2:4" else "dense"
+    kind = {Csr: "sparse", TwoOfFour: "sparse", Blocks: "blocks"}.get(type(schedule.format), "dense")
     return f"{schedule.family}_{kind}_{'f16' if schedule.format.half else 'f32'}"
 
 

@@ -16,7 +16,7 @@ from sparsec.hardware import Gpu
 from sparsec.runtime.cache import cached
 
 _OLDEST = 12050  # the first with mma.sp::ordered_metadata
-_UNUSED_VARIABLE = "177,550"
+_HARMLESS = "177,550,1046"  # warnings of unused variables, and of constants that are rounded to fp32
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def compile_source(source: str, gpu: Gpu) -> Binary:
     virtual = virtual if gpu.has_wgmma else virtual.removesuffix("a")
     machines = [name if gpu.has_wgmma else name.removesuffix("a") for name in gpu.architectures]
     flags = [f"-gencode=arch={virtual},code=[{','.join(dict.fromkeys([*machines, virtual]))}]", "--no-compress"]
-    flags += ["-fatbin", "-std=c++17", "-Xptxas=-v", f"-diag-suppress={_UNUSED_VARIABLE}", "--keep"]
+    flags += ["-fatbin", "-std=c++17", "-Xptxas=-v", f"-diag-suppress={_HARMLESS}", "--keep"]
 
     def make() -> bytes:
         with tempfile.TemporaryDirectory(prefix="sparsec-") as folder:

@@ -14,6 +14,7 @@ from sparsec.sparsity.matrix import Matrix
 
 GROUP = 4  # non-zeros in one vector load
 SEGMENTS = 32
+_RUN = 32  # groups that a warp loads at once
 _SHORTEST_SPLIT = 32
 
 
@@ -44,7 +45,7 @@ class Csr(GpuFormat):
         csr, inputs = weight.csr, weight.shape[1]
         groups = _groups(weight)
         starts = np.concatenate([[0], np.cumsum(groups)])
-        places = np.arange(csr.nnz) + np.repeat(starts[:-1] * GROUP - csr.indptr[:-1], np.diff(csr.indptr))
+        places = _places(csr.indptr, starts)
         slots = max(int(starts[-1]), 1) * GROUP
         values, columns = np.zeros(slots, self.dtype), np.full(slots, inputs, self.column_dtype(inputs))
         values[places], columns[places] = csr.data, csr.indices
@@ -64,6 +65,15 @@ class Csr(GpuFormat):
 
 def _groups(weight: Matrix) -> np.ndarray:
     return -(-np.diff(weight.csr.indptr).astype(np.int64) // GROUP)
+
+
+def _places(indptr: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Each non-zero's slot. Neighbours go to neighbouring groups, so that a warp's gather touches few cache lines."""
+    row = np.repeat(np.arange(len(starts) - 1), np.diff(indptr))
+    run, number = np.divmod(np.arange(len(row)) - indptr[row], _RUN * GROUP)
+    first = starts[row] + run * _RUN
+    member, group = np.divmod(number, np.minimum(starts[row + 1] - first, _RUN))
+    return (first + group) * GROUP + member
 
 
 def _deal(starts: np.ndarray, pieces: np.ndarray) -> Arrays:

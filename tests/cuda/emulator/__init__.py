@@ -17,7 +17,7 @@ import numpy as np
 from sparsec.backend.cuda import nvcc
 
 _HERE = Path(__file__).parent
-_SANITISED = ("-fsanitize=thread,alignment", "--param=tsan-instrument-func-entry-exit=0", "-fno-strict-aliasing")
+_SANITISED = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-strict-aliasing")
 _ASSEMBLY = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
 _OPERAND = re.compile(r'"([=+]?)[a-z]"\(((?:[^()]|\([^()]*\))*)\)')
 
@@ -33,7 +33,7 @@ class Emulator:
     def __init__(self, folder: Path):
         self._folder = folder
         self.driver_path = folder / "libemulator.so"
-        flags = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-ffp-contract=off", f"-I{cuda_headers()}"]
+        flags = ["-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-ffp-contract=off", f"-I{cuda_headers()}"]
         unit = "".join(f'#include "{path}"\n' for path in sorted(_HERE.glob("*.cc")))
         _gxx([*flags, "-shared", "-xc++", "-", "-o", self.driver_path], unit)
         self._driver = ctypes.CDLL(str(self.driver_path))

@@ -29,6 +29,7 @@ struct Thread {
   std::vector<Copy> open_copies;
   std::vector<Product> products, open_products;
   bool wgmma_fenced;
+  std::vector<Copy> unfenced;  // landed, but not yet visible to wgmma
 };
 
 extern Thread* self;
@@ -46,5 +47,7 @@ void pass_barrier();
 void pass_warp_barrier(unsigned warp);
 char* shared_pointer(uint64_t address);
 void access(const Thread& thread, const void* pointer, size_t bytes, bool write);
+void set_fenced(const void* pointer, size_t bytes);
+bool is_fenced(const void* pointer);
 void begin_copy(const void* pointer, size_t bytes);
 }  // namespace emu

@@ -1,5 +1,5 @@
 // Checks every load and store of a kernel: its bounds, its alignment, and races in shared memory.
-// Kernels are compiled with -fsanitize=thread,alignment, and these hooks stand in for the sanitisers' libraries.
+// Kernels are compiled with -fsanitize=thread, and these hooks stand in for the sanitiser's library.
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -23,7 +23,7 @@ struct Mark {
 };
 struct Cell {
   Mark write, read;
-  enum { kOutside, kUnwritten, kInFlight, kWritten } state;
+  enum { kOutside, kUnwritten, kInFlight, kWritten, kFenced } state;
 };
 Cell cells[kSharedBytes / kGranule];
 uint64_t barriers = 1, warp_barriers[32];
@@ -51,6 +51,7 @@ void access_shared(const Thread& thread, size_t start, size_t bytes, bool write)
     if (!ordered(cell.write, thread) || (write && !ordered(cell.read, thread)))
       fault("race in shared memory: no barrier since another thread's access");
     if (!write && cell.state == Cell::kInFlight) fault("race in shared memory: read before the copy was awaited");
+    if (!write && cell.state == Cell::kUnwritten) fault("race in shared memory: read before any write");
     Mark now{barriers, warp_barriers[warp], id, warp};
     if (write) {
       cell.write = now, cell.state = Cell::kWritten;
@@ -81,6 +82,7 @@ bool is_device(const void* pointer, size_t bytes) {
 void begin_block(unsigned dynamic_bytes) {
   for (unsigned at = 0; at < shared_end; at += kGranule) cells[at / kGranule].state = Cell::kOutside;
   shared_end = 0;
+  pass_barrier();
   static_arrays.clear();
   add_shared(dynamic_bytes);
 }
@@ -96,8 +98,18 @@ char* shared_pointer(uint64_t address) {
 void access(const Thread& thread, const void* pointer, size_t bytes, bool write) {
   const char* start = static_cast<const char*>(pointer);
   if (size_t(start - thread.stack) < kStackBytes) return;
+  if (size_t(start) % (bytes < 16 ? bytes : 16)) fault("misaligned access");
   if (size_t(start - shared) < kSharedBytes - bytes) return access_shared(thread, start - shared, bytes, write);
   if (!is_device(start, bytes)) fault(write ? "global write out of bounds" : "global read out of bounds");
+}
+
+void set_fenced(const void* pointer, size_t bytes) {
+  const size_t start = static_cast<const char*>(pointer) - shared;
+  for (size_t at = start; at < start + bytes; at += kGranule) cells[at / kGranule].state = Cell::kFenced;
+}
+
+bool is_fenced(const void* pointer) {
+  return cells[(static_cast<const char*>(pointer) - shared) / kGranule].state == Cell::kFenced;
 }
 
 void begin_copy(const void* pointer, size_t bytes) {
@@ -131,5 +143,4 @@ HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 void __tsan_read_range(void* at, size_t bytes) { access(*self, at, bytes, false); }
 void __tsan_write_range(void* at, size_t bytes) { access(*self, at, bytes, true); }
 void __tsan_init() {}
-void __ubsan_handle_type_mismatch_v1(void*, void*) { fault("misaligned access"); }
 }

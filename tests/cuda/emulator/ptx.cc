@@ -1,6 +1,7 @@
 // The PTX instructions, written from the manual's chapters on matrix fragments. Operands come in the manual's order.
 // The manual draws the sparse metadata only as a figure: the layout here is ELayout_64x32 of CUTLASS
-// (cute/atom/mma_traits_sm90_gmma_sparse.hpp), and TileLang gives the same for mma.sp.
+// (cute/atom/mma_traits_sm90_gmma_sparse.hpp), and PyTorch's reordering of metadata for mma.sp
+// (torch/sparse/_semi_structured_conversions.py) gives the same.
 #include <cmath>
 #include <cstring>
 
@@ -80,6 +81,7 @@ struct Matrices {
         const uint64_t address = start + n / 8 * stride + n % 8 * 128 + k * 2;
         const char* at = shared_pointer(address ^ (address >> 3 & 0x70));
         access(*lanes[n % 32], at, 2, false);
+        if (!is_fenced(at)) fault("wgmma reads shared memory that was written without a proxy fence");
         b[k][n] = emu_widen(*reinterpret_cast<const unsigned short*>(at));
       }
   }
@@ -192,10 +194,14 @@ void ptx_cp_async_wait_group(Operand* o) {
       access(*self, copy.to, 16, true);
       std::memset(copy.to, 0, 16);
       std::memcpy(copy.to, copy.from, copy.bytes);
+      self->unfenced.push_back(copy);
     }
 }
 
-void ptx_fence_proxy_async_shared_cta(Operand*) {}
+void ptx_fence_proxy_async_shared_cta(Operand*) {
+  for (const Copy& copy : self->unfenced) set_fenced(copy.to, 16);
+  self->unfenced.clear();
+}
 void ptx_wgmma_fence_sync_aligned(Operand*) { self->wgmma_fenced = true; }
 void ptx_wgmma_commit_group_sync_aligned(Operand*) {
   self->products.insert(self->products.end(), self->open_products.begin(), self->open_products.end());

@@ -78,7 +78,7 @@ void run_block(dim3 block) {
     thread.state = Thread::kReady;
     thread.index = {t % block.x, t / block.x % block.y, t / block.x / block.y};
     thread.copies.clear(), thread.open_copies.clear(), thread.products.clear(), thread.open_products.clear();
-    thread.wgmma_fenced = false;
+    thread.wgmma_fenced = false, thread.unfenced.clear();
   }
   for (bool more = true; more;) {
     for (unsigned t = 0; t < count; t += 32) run_warp(t);
@@ -96,7 +96,8 @@ void shuffle(Thread** lanes) {
     if (!lanes[i]) continue;
     Operand* operands = lanes[i]->operands;  // result, value, source lane
     const Thread* source = lanes[operands[2].bits];
-    operands[0].bits = source ? source->operands[1].bits : ~0ull;
+    if (!source) fault("divergence: a shuffle reads a lane that has left");
+    operands[0].bits = source->operands[1].bits;
   }
 }
 

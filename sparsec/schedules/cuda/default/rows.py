@@ -1,4 +1,4 @@
-"""Reductions, softmax and norms along the last axis of an fp32 matrix: a warp for a short row, a block for a long one."""
+"""Reductions, softmax and norms along the last axis of an fp32 matrix. A warp or a block takes each row."""
 
 import operator
 from collections.abc import Callable

@@ -1,0 +1,53 @@
+"""What the GPU cost model chooses, where the choice is not close."""
+
+import pytest
+
+from benchmarks.gpu.device.cases import make_weight
+from sparsec import compiler
+from sparsec.ir import spec_of
+from sparsec.ops import Layer
+from sparsec.options import Options
+from sparsec.passes.graph import values_of
+from tests.graphs import Graph
+
+
+def planned(pattern, tokens, dtype="float32", size=2048, **options):
+    g = Graph()
+    y = g.op("MatMul", g.input("x", [tokens, size], dtype), make_weight(pattern, size, size, dtype).T.astype(dtype))
+    plan = compiler.plan(g.model((y, dtype)), Options(target="cuda", **options))
+    return next(layer for value in values_of(plan.ir_module["main"].body) if (layer := spec_of(value, Layer)))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "tokens", "dtype", "family"),
+    [
+        ("unstructured 0.7", 1024, "float32", "dense"),
+        ("unstructured 0.9", 1024, "float16", "dense"),
+        ("unstructured 0.99", 1024, "float32", "csr"),
+        ("unstructured 0.9", 1, "float32", "csr"),
+        ("blocks 0.9", 1024, "float16", ("bsr", "bell")),
+        ("2:4", 1024, "float16", "nm2:4"),
+    ],
+)
+def test_the_choice(pattern, tokens, dtype, family):
+    assert planned(pattern, tokens, dtype).plan.format.startswith(family)
+
+
+def test_dense_says_why():
+    reason = planned("unstructured 0.8", 1024, "float16", 1024).plan.reason
+    assert "no sparse format is predicted to be faster at 80% zeros; on tensor cores" in reason
+
+
+def test_two_of_four_in_fp32_says_what_it_needs():
+    assert 'weights="fp16"' in planned("2:4", 64, size=64, format="2:4").plan.reason
+
+
+def test_wgmma_only_where_every_gpu_has_it():
+    for arch, family in (("sm_90a", "wgmma"), ("sm_90", "mma"), ("sm_80,sm_90a", "mma")):
+        assert planned("2:4", 4096, "float16", 1024, arch=arch).format.dispatch[0][0].family == family
+
+
+def test_a_dynamic_size_gets_schedules_for_few_and_many_tokens():
+    (few, limit), *_, (many, _) = planned("unstructured 0.99", "tokens", format="csr").format.dispatch
+    assert (few.family, many.family) == ("rows", "subwarps")
+    assert 1 <= limit < 1024
