@@ -1,7 +1,9 @@
 """Attention as one operator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from sparsec.ops.quantised import ScoreGrids
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Attention:
     scale: float
     masked: bool
     zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
+    grids: ScoreGrids = field(default_factory=ScoreGrids)
 
     @property
     def operands(self) -> tuple[Heads, Heads, Heads]:

@@ -24,6 +24,18 @@ class Rounding:
     known: bool = field(default=False, compare=False)  # the values are on the grid already, so it only says so
 
 
+@dataclass(frozen=True)
+class ScoreGrids:
+    """Those that attention rounds to, in order: its scaled scores, the same with the mask added, and their softmax."""
+
+    scores: tuple[Grid, ...] = ()
+    masked: tuple[Grid, ...] = ()
+    weights: tuple[Grid, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.scores or self.masked or self.weights)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IntegerLayer(Layer):
     """A layer that first rounds its input, and whose weight is whole numbers: it can multiply integers."""

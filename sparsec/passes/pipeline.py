@@ -31,6 +31,7 @@ from sparsec.passes.lower_panels import lower_panels
 from sparsec.passes.lower_remainder import remainder_passes
 from sparsec.passes.lower_rows import lower_rows
 from sparsec.passes.merge_siblings import merge_siblings
+from sparsec.passes.move_roundings import move_roundings
 from sparsec.passes.narrow_tables import narrow_tables
 from sparsec.passes.narrow_weights import narrow_weights
 from sparsec.passes.quantise_panels import quantise_panels
@@ -51,7 +52,11 @@ def planning_passes(
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
         find_integer_layers(),
-        *([fuse_attention(), relax.transform.EliminateCommonSubexpr()] if options.fuse else []),
+        *(
+            [move_roundings(), fuse_attention(isinstance(device, Cpu)), relax.transform.EliminateCommonSubexpr()]
+            if options.fuse
+            else []
+        ),
         relax.transform.CanonicalizeBindings(),
         fuse_epilogues(options),
         remove_dead(),

@@ -11,26 +11,28 @@ from sparsec.ir import Size, shape_of
 from sparsec.ops.attention import Attention
 from sparsec.passes.attention.movement import Tracer
 from sparsec.passes.attention.operands import OperandReader
+from sparsec.passes.attention.roundings import split_roundings
 from sparsec.passes.attention.scores import Scores, build_mask, find_scores, weighted_sum
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size, simplified
 
 
-def fuse_attention() -> tvm.transform.Pass:
+def fuse_attention(can_round: bool = True) -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
         tracer = Tracer(graph)
         for var in graph:
             if graph.operator(var) == "nn.softmax" and is_float_tensor(var) and var.ty.ndim >= 2:
-                _fuse(graph, tracer, var)
+                _fuse(graph, tracer, var, can_round)
 
     return graph_pass("FuseAttention", rewrite)
 
 
-def _fuse(graph: Graph, tracer: Tracer, softmax: Var) -> None:
+def _fuse(graph: Graph, tracer: Tracer, softmax: Var, can_round: bool) -> None:
     scores, use = find_scores(graph, softmax), weighted_sum(graph, softmax)
-    if not scores or not use:
+    parted = scores and use and split_roundings(graph, scores, softmax, use[0])
+    if not use or not parted or (parted[1] and not can_round):
         return
-    product, zero_nan = use
+    (product, zero_nan), (scores, grids) = use, parted
     (query, key), value = graph.arguments(scores.product), graph.arguments(product)[1]
     if min(tensor.ty.ndim for tensor in (query, key, value)) < 2:
         return
@@ -53,7 +55,7 @@ def _fuse(graph: Graph, tracer: Tracer, softmax: Var) -> None:
     ]
     mask = build_mask(graph, scores, batch, heads, place)
     scale = scores.scale * math.prod(operand.factor for operand in operands)
-    spec = Attention(operands[0].heads, operands[1].heads, operands[2].heads, scale, mask is not None, zero_nan)
+    spec = Attention(operands[0].heads, operands[1].heads, operands[2].heads, scale, mask is not None, zero_nan, grids)
     arguments = [operand.tensor for operand in operands] + [table for operand in operands for table in operand.tables]
     arguments += [] if mask is None else [mask]
     result = graph.emit(ir.call(spec, arguments, relax.TensorType([batch, queries, heads * size], "float32")), place)

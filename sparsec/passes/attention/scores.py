@@ -8,6 +8,7 @@ from tvm import relax
 
 from sparsec import ir
 from sparsec.ir import Size, shape_of
+from sparsec.ops.quantised import Grid, Rounding
 from sparsec.passes.attention.movement import scaled_source
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size
@@ -20,10 +21,11 @@ _MOST_STEPS = 12
 class MaskStep:
     """Applied in order to scores of zero, the steps give the mask."""
 
-    kind: str  # "add", "scale", "keep" (where the tensor is true), "drop" or "floor"
+    kind: str  # "add", "scale", "keep" (where the tensor is true), "drop", "floor" or "round"
     shape: list[Size]  # of the scores here
     tensor: relax.Expr | None = None
     number: float = 0.0
+    grid: Grid | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,7 @@ def weighted_sum(graph: Graph, softmax: Var) -> tuple[Var, bool] | None:
     while True:
         if (cleaned := _without_nan(graph, var)) is not None:
             var, zero_nan = cleaned, True
-        elif _regroups_heads(graph, user := graph.only_user(var)):
+        elif _regroups_heads(graph, user := graph.only_user(var)) or _grid_of(graph, user):
             var = user
         elif graph.operator(user) == "matmul" and not graph.arguments(user)[1].same_as(var):
             return user, zero_nan
@@ -96,6 +98,8 @@ def _readings(graph: Graph, var: relax.Expr) -> list[tuple[relax.Expr, MaskStep]
     operator, shape = graph.operator(var), shape_of(var)
     if scaling := scaled_source(graph, var):
         return [(scaling[0], MaskStep("scale", shape, number=scaling[1]))]
+    if grid := _grid_of(graph, var):
+        return [(graph.arguments(var)[0], MaskStep("round", shape, grid=grid))]
     if operator not in ("add", "where", "maximum"):
         return []
     *condition, left, right = graph.arguments(var)
@@ -108,6 +112,11 @@ def _readings(graph: Graph, var: relax.Expr) -> list[tuple[relax.Expr, MaskStep]
         if (low := _filled_with(graph, other)) is not None and low <= _HIDES_SCORES:
             readings.append((source, MaskStep(kind if condition else "floor", shape, next(iter(condition), None), low)))
     return readings
+
+
+def _grid_of(graph: Graph, var: relax.Expr) -> Grid | None:
+    rounding = graph.spec(var, Rounding)
+    return rounding.grid if rounding else None
 
 
 def _filled_with(graph: Graph, tensor: relax.Expr) -> float | None:

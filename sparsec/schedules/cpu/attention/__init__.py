@@ -75,6 +75,7 @@ def attention_kernel(placed: PlacedAttention, cpu: Cpu) -> tirx.PrimFunc:
                     q[feature * width] = splat(0.0, width)
                 query.gather(first, count, q, width)
                 tile, live = mask.tile(sequence, head, chunk) if mask else (None, keys)
+                live = keys if spec.grids.masked else live  # a grid's lowest value does not hide a key
                 arguments = (spec, cpu, q, key_view, value_view, tile, live, count, scores, out)
                 if takes_few(spec, cpu):
                     either(count <= MOST_QUERIES, lambda: attend_few(*arguments), lambda: attend_chunk(*arguments))

@@ -1,6 +1,6 @@
 """Attention for one chunk of queries, which are the vector lanes."""
 
-from functools import cache
+from functools import cache, partial
 
 from tvm import tirx
 
@@ -8,6 +8,7 @@ from sparsec.epilogues.functions import LOG2_E, exp2_of_negative
 from sparsec.hardware import Cpu
 from sparsec.ops.attention import Attention
 from sparsec.schedules.cpu.attention.operands import Strided
+from sparsec.schedules.cpu.attention.roundings import rounded_softmax
 from sparsec.schedules.cpu.panels import for_width
 from sparsec.schedules.cpu.products.tile import most_vectors
 from sparsec.schedules.tir import (
@@ -50,9 +51,10 @@ def attend_chunk(
     factors, multiply = scratch(chunk), _product_routine(cpu)
     factors[0] = splat(spec.scale, chunk)
     invoke(multiply, key.data, key.token_stride, key.feature_stride, query, factors, scores, keys, spec.key.size, width)
-    invoke(_softmax_routine(bool(mask), cpu), scores, mask or scores, factors, keys, width)
+    softmax = partial(_softmax_routine, cpu=cpu)
+    inverses = rounded_softmax(spec.grids, softmax, scores, mask, factors, keys, width, (chunk, cpu.lanes))
     strides = (value.feature_stride, value.token_stride)
-    invoke(multiply, value.data, *strides, scores, factors, result, spec.value.size, keys, width)
+    invoke(multiply, value.data, *strides, scores, inverses, result, spec.value.size, keys, width)
     if spec.zero_nan:
         with loop(count) as lane, when(tirx.isnan(factors[lane])), loop(spec.value.size) as feature:
             result[feature * chunk + lane] = splat(0.0, 1)

@@ -17,7 +17,9 @@ _MOST_SUMS = 8
 
 
 def takes_few(spec: Attention, cpu: Cpu) -> bool:
-    return all(is_read_in_place(heads) and heads.size % cpu.lanes == 0 for heads in (spec.key, spec.value))
+    return not spec.grids and all(
+        is_read_in_place(heads) and heads.size % cpu.lanes == 0 for heads in (spec.key, spec.value)
+    )
 
 
 def attend_few(
