@@ -62,7 +62,7 @@ def _overview(
 class _WithoutTorch(MetaPathFinder):
     """TVM imports PyTorch if it finds it, which takes seconds that no command needs."""
 
-    def find_spec(self, name: str, *_: object) -> None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
             raise ModuleNotFoundError("the sparsec command does not load PyTorch", name=name)
 
