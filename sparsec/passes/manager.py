@@ -42,6 +42,8 @@ def blaming(step: str) -> Iterator[None]:
     except MemoryError as error:
         raise UnsupportedError(f"{step} ran out of memory") from error
     except Exception as error:
+        if type(error) is RuntimeError and not str(error):  # what TVM makes of Ctrl-C inside a Python pass
+            raise KeyboardInterrupt from None
         said = (str(error).strip().splitlines() or [""])[-1]
         raise UnsupportedError(
             f"{step} failed on this model, which is a fault in sparsec: {type(error).__name__}: {said:.400}"

@@ -9,6 +9,7 @@ import pytest
 import sparsec
 from sparsec import progress
 from sparsec.cli.flags import parse_shapes
+from sparsec.passes import detect_sparsity
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,12 @@ def test_an_interruption_leaves_nothing(cli, monkeypatch, line, stage, number):
         signal.signal(signal.SIGINT, previous)
     assert (outcome.status, "Traceback" in outcome.err) == (130, False)
     assert not list(Path().iterdir())
+
+
+def test_an_interruption_inside_a_pass_is_not_blamed_on_the_pass(cli, monkeypatch):
+    monkeypatch.setattr(detect_sparsity, "find_pattern", lambda *_: signal.raise_signal(signal.SIGTERM))
+    outcome = cli("analyze @model.onnx")
+    assert (outcome.status, "error" in outcome.err) == (130, False)
 
 
 def test_a_closed_pipe_ends_quietly(files):
