@@ -42,7 +42,7 @@ def blaming(step: str) -> Iterator[None]:
     except MemoryError as error:
         raise UnsupportedError(f"{step} ran out of memory") from error
     except Exception as error:
-        if type(error) is RuntimeError and not str(error):  # what TVM makes of Ctrl-C inside a Python pass
+        if type(error) is RuntimeError and not str(error).partition("\n")[0]:  # TVM's form of Ctrl-C in a pass
             raise KeyboardInterrupt from None
         said = (str(error).strip().splitlines() or [""])[-1]
         raise UnsupportedError(
