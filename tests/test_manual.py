@@ -1,8 +1,10 @@
 """The README and the manual: their snippets run, and their links lead somewhere."""
 
+import pkgutil
 import re
 import runpy
 import shlex
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -98,3 +100,12 @@ def test_links_scripts_and_make_targets_exist(page):
         assert (ROOT / script).exists(), script
     for target in re.findall(r"(?:^|`)make ([a-z]+)(?=`| *#| *$)", page.read_text(), re.MULTILINE):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
+
+
+def test_the_architecture_page_lists_the_package_in_the_order_of_its_imports():
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    checked = [re.findall(r"\w+", layer) for layer in contract["layers"]]
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert [re.findall(r"\w+", row) for row in rows] == checked
+    parts = {part.name for part in pkgutil.iter_modules([str(ROOT / "sparsec")])}
+    assert {name for layer in checked for name in layer} == parts
