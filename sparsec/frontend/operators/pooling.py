@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import relax, te, tirx
 
+from sparsec.errors import UnsupportedError
 from sparsec.frontend.node import Node
 from sparsec.frontend.registry import operator
 from sparsec.frontend.sizes import all_of, any_of, choose, equal, expression, product
@@ -43,6 +44,10 @@ def average_pool(node: Node) -> Value:
         return _relax_pool(node, "avg", window, count_include_pad=with_pads)
     rank, image = len(window.sizes), node.shape(0)[2:]
     counted, inner = image, window
+    if with_pads and window.overhangs and max(window.dilations) > 1:
+        raise UnsupportedError(
+            "has dilations, ceil_mode and count_include_pad together, on which ONNX's tests and onnxruntime disagree"
+        )
     if with_pads:
         counted = [sum(sizes) for sizes in zip(image, window.pads[:rank], window.pads[rank:], strict=True)]
         inner = Window(window.sizes, window.strides, window.dilations, (0,) * 2 * rank, window.output, True)
