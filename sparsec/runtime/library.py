@@ -83,9 +83,11 @@ def _open(stored: Stored, name: str) -> ctypes.CDLL:
             copy.write_bytes(stored.contents[name])
             return ctypes.CDLL(str(copy))
     except OSError as error:
-        raise ModuleError(
-            f"cannot open the module's library: {error}; if the temporary folder is full or noexec, set TMPDIR"
-        ) from error
+        if "GLIBC_" in str(error):
+            advice = "it was linked on a newer Linux, so compile it on one no newer than this"
+        else:
+            advice = "if the temporary folder is full or noexec, set TMPDIR"
+        raise ModuleError(f"cannot open the module's library: {error}; {advice}") from error
 
 
 def _close(exports: ctypes.CDLL, handle: int, weights: np.ndarray) -> None:

@@ -4,7 +4,6 @@ import json
 import signal
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -141,8 +140,19 @@ def test_a_file_system_that_cannot_exchange_folders(folder, monkeypatch):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+def test_a_library_that_needs_a_newer_linux_says_so(folder):
+    stored = storage.read(folder)
+    variant = stored.manifest.variants[0]
+    library = bytes(stored.contents[variant.library]).replace(b"GLIBC_2.", b"GLIBC_9.")
+    digest = storage.digest_of(library)
+    name = storage.library_name(digest)
+    manifest = replace(stored.manifest, variants=(replace(variant, library=name),))
+    with pytest.raises(sparsec.ModuleError, match="newer Linux"):
+        sparsec.Module(storage.Stored(manifest, {**stored.contents, name: library})).run(None, small_feed())
+
+
 def test_the_compiler_s_versions_do_not_matter_to_loading(folder):
     stored = storage.read(folder)
     manifest = replace(stored.manifest, versions={"sparsec": "9.0", "tvm": "0.1"})
-    storage.write(replace(stored, manifest=manifest), Path(folder), {})
+    storage.write(replace(stored, manifest=manifest), folder, {})
     assert_right(sparsec.load(folder).run(None, small_feed()), small_feed())
