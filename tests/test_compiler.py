@@ -1,6 +1,8 @@
 """`sparsec.compile` as a whole: its options, its failures and what it leaves behind."""
 
 import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -91,6 +93,25 @@ def test_a_linker_that_fails_names_its_package(monkeypatch):
     monkeypatch.setenv("CC", "false")
     with pytest.raises(sparsec.ToolchainError, match="apt install gcc binutils"):
         sparsec.compile(small_model())
+
+
+@pytest.mark.parametrize("room", [4 << 10, 64 << 10])
+def test_a_compile_with_no_room_for_files_is_an_error(room):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        with pytest.raises(sparsec.SparsecError, match="cannot write"):
+            sparsec.compile(small_model(), verify=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_threads_may_compile_at_once():
+    def check(seed):
+        assert_right(sparsec.compile(small_model(seed)).run(None, small_feed()), small_feed(), seed)
+
+    with ThreadPoolExecutor(3) as compilers:
+        list(compilers.map(check, (3, 4, 5)))
 
 
 def test_a_fault_in_a_pass_names_the_pass(monkeypatch):

@@ -1,6 +1,8 @@
 """Lower PrimFuncs and compile them to object files with TVM's LLVM back end."""
 
-import tempfile
+import ctypes
+import os
+import resource
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -9,10 +11,14 @@ import tvm
 from tvm import s_tir, tirx
 
 from sparsec.backend import functions
+from sparsec.errors import ToolchainError
 from sparsec.hardware import Cpu
 from sparsec.runtime.cache import cached
 
 Pass = tvm.transform.Pass
+
+_ROOM_FOR_AN_OBJECT = 1 << 20
+_CLOSE_ON_EXEC = 1
 
 
 def compile_kernel(function: tirx.PrimFunc, cpu: Cpu) -> bytes:
@@ -42,8 +48,16 @@ def compile_functions(
     module = tvm.IRModule({name: function.with_attr("target", target) for name, function in named.items()})
     for step in (*passes, tirx.transform.LowerTVMBuiltin(), tirx.transform.LowerIntrin()):
         module = step(module)
-    with tempfile.NamedTemporaryFile(prefix="sparsec-", suffix=f".{kind}") as file:
-        tvm.get_global_func("target.build.llvm")(module, target).write_to_file(file.name, kind)
+    return _emit(tvm.get_global_func("target.build.llvm")(module, target), kind)
+
+
+def _emit(compiled: tvm.runtime.Module, kind: str) -> bytes:
+    """LLVM ends the process if a write fails, so it writes to memory, where no disk can be full."""
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < _ROOM_FOR_AN_OBJECT:
+        raise ToolchainError(f"cannot write compiled code: files are limited to {limit} bytes; raise `ulimit -f`")
+    # Not os.memfd_create, which Pythons that are built for old systems lack.
+    with os.fdopen(ctypes.CDLL(None).memfd_create(b"sparsec", _CLOSE_ON_EXEC), "rb") as file:
+        compiled.write_to_file(f"/proc/self/fd/{file.fileno()}", kind)
         return file.read()
 
 

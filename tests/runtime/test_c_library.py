@@ -99,6 +99,26 @@ def test_bad_calls_say_why_and_leave_the_model_usable(c, folder):
     c.sparsec_free(model)
 
 
+def test_a_sparse_input_is_checked_and_multiplied(c, tmp_path):
+    g = Graph()
+    weight = g.random(6, 20)
+    model = g.model(g.op("MatMul", g.input("x", ["rows", 6]), weight))
+    sparsec.compile(model, sparse_inputs=["x"], verify=False).save(tmp_path)
+    loaded = c.sparsec_load(bytes(tmp_path), 1)
+    assert c.sparsec_get_input(loaded, 0).contents.sparse
+
+    def multiply(starts, columns):
+        arrays = np.int32(starts), np.int32(columns), np.float32([1, 2, 3])
+        csr = (c_void_p * 3)(*(array.ctypes.data for array in arrays))
+        return run(c, loaded, [tensor(np.empty((3, 6), np.float32), data=ctypes.addressof(csr))], 1)
+
+    right = [4 * weight[5] + 2 * weight[0], 0 * weight[0], 0 * weight[0]]
+    np.testing.assert_allclose(multiply([0, 3, 3, 3], [5, 0, 5])[0], right, atol=1e-5)
+    assert "index 6 is out of range" in multiply([0, 1, 1, 3], [0, 6, 1])
+    assert "fall" in multiply([0, 2, 1, 3], [0, 1, 2])
+    c.sparsec_free(loaded)
+
+
 def test_every_damage_is_an_error(c, folder):
     for name in each_damage(folder):
         assert not c.sparsec_load(bytes(folder), 1)
