@@ -1,4 +1,4 @@
-"""Rewrite convolutions that have a cheaper equivalent."""
+"""Rewrite convolutions and pools that have a cheaper equivalent."""
 
 import math
 from dataclasses import fields, replace
@@ -9,6 +9,7 @@ from tvm import relax
 from sparsec import ir
 from sparsec.ops import Convolution, Layer, Linear
 from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.images.geometry import POOLS
 from sparsec.passes.shapes import float_tensor, reshaped, same_shape
 
 
@@ -19,6 +20,8 @@ def simplify_convolutions() -> tvm.transform.Pass:
                 _absorb_padding(graph, var, layer)
             if (layer := graph.spec(var, Convolution)) and _sees_whole_image(layer, graph.arguments(var)[0]):
                 _as_linear(graph, var, layer)
+            if graph.operator(var) in POOLS:
+                _reduce_whole_image(graph, var)
 
     return graph_pass("SimplifyConvolutions", rewrite)
 
@@ -33,6 +36,14 @@ def _absorb_padding(graph: Graph, var: Var, layer: Convolution) -> None:
     if pad.pad_mode == "constant" and pad.pad_value == 0 and not any(widths[:4]):
         pads = tuple(own + more for own, more in zip(layer.pads, widths[4::2] + widths[5::2], strict=True))
         graph.replace(var, ir.call(replace(layer, pads=pads), [graph.arguments(x)[0], *operands], var.ty))
+
+
+def _reduce_whole_image(graph: Graph, var: Var) -> None:
+    """Older classifiers spell their global pool with a window."""
+    (x,), pool = graph.arguments(var), graph.attributes(var)
+    if not any(map(int, pool.padding)) and same_shape(ir.shape_of(x)[2:], [int(size) for size in pool.pool_size]):
+        reduce = relax.op.max if "max" in str(graph.operator(var)) else relax.op.mean
+        graph.replace(var, reduce(x, list(range(2, x.ty.ndim)), keepdims=True))
 
 
 def _sees_whole_image(layer: Convolution, x: relax.Expr) -> bool:

@@ -129,6 +129,14 @@ def test_squeeze_and_excite_runs_as_linear_layers():
     assert not any("convolution" in kernel for kernel in kernels)
 
 
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_a_pool_of_the_whole_image_is_a_reduction(kind):
+    g = Graph()
+    model = g.model(g.op(kind, g.input("x", ["batch", 3, 7, 5]), kernel_shape=[7, 5]))
+    feed = {"x": g.random(2, 3, 7, 5)}
+    assert assert_matches_onnxruntime(model, feed).time_kernels(feed)[0].symbol.startswith("row_")
+
+
 def test_an_empty_batch():
     g, x = image_graph(4)
     y = g.op("MaxPool", conv(g, conv(g, x, 4, 4, 3), 4, 4, 3, group=4), kernel_shape=[2, 2])
