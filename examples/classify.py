@@ -10,7 +10,6 @@ the model's Hugging Face repository. Without them, classes are shown by number.
 import argparse
 import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,9 @@ def classify(module: sparsec.Module, pictures: list[Path]) -> np.ndarray:
     """Each picture's probability of each class."""
     port = module.get_inputs()[0]
     height, width = (size if isinstance(size, int) else USUAL_SIDE for size in port.shape[-2:])
-    logits = np.concatenate([module.run(None, {port.name: pixels_of(path, height, width)[None]})[0] for path in pictures])
+    logits = np.concatenate(
+        [module.run(None, {port.name: pixels_of(path, height, width)[None]})[0] for path in pictures]
+    )
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
 
