@@ -80,6 +80,7 @@ def other_operators():
         g.op("ScatterND", y, [[1, 5], [0, 69]], g.random(2, 67)),
         g.op("ScatterND", y, [[1, 5], [1, 5]], g.random(2, 67), reduction="mul"),
         g.op("Where", g.op("Less", x, 0.0), g.op("Erf", x), g.op("Sqrt", g.op("Abs", x))),
+        (g.op("Cast", g.op("Round", x), to=10), "float16"),
         (order, "int64"),
         (g.op("ArgMax", x, axis=1), "int64"),
         (g.op("Div", order, g.op("Add", g.op("Abs", g.op("Gather", places, [0], axis=1)), 1)), "int64"),

@@ -16,7 +16,7 @@ from sparsec.hardware import Gpu
 from sparsec.runtime.cache import cached
 
 _OLDEST = 12050  # the first with mma.sp::ordered_metadata
-_HARMLESS = "177,550,1046"  # warnings of unused variables, and of constants that are rounded to fp32
+_HARMLESS = "177,186,550,1046"  # warnings of unused variables, idle comparisons and rounded constants
 
 
 @dataclass(frozen=True)

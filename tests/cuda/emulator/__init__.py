@@ -88,9 +88,9 @@ def with_device(capsule, kind: int, number: int):
 
 
 def for_cpu(source: str) -> str:
-    """Only what C++ cannot say is rewritten: inline PTX and shared memory."""
+    """cuda_on_cpu.h replaces TVM's preamble. Only what C++ cannot say is rewritten: inline PTX and shared memory."""
     numbers = itertools.count()
-    source = re.sub(r"^ *#include .*", "", source, flags=re.MULTILINE)
+    source = source[max(source.find("#define SPARSEC_INLINE"), 0) :]
     source = re.sub(
         r"extern __shared__ __align__\((\d+)\) (\w+) (\w+)\[\];", r"\2* \3 = (\2*)emu_dynamic_shared(\1);", source
     )

@@ -4,7 +4,7 @@
 
 struct dim3 { unsigned x, y, z; };
 struct Operand { void* target; uint64_t bits; };  // of a PTX instruction; only a result has a target
-enum Shuffle { kIndex, kDown, kUp, kXor };
+enum Shuffle { kIndex, kXor };
 
 extern "C" {
 dim3 emu_index(int which) __attribute__((const));
@@ -13,7 +13,7 @@ void* emu_dynamic_shared(unsigned alignment);
 uint64_t __cvta_generic_to_shared(const void* pointer);
 void __syncthreads();
 void __syncwarp();
-uint64_t emu_shuffle(unsigned mask, uint64_t bits, Shuffle kind, int operand, int width);
+uint64_t emu_shuffle(unsigned mask, uint64_t bits, Shuffle kind, int operand);
 float emu_widen(unsigned short bits);
 unsigned short emu_narrow(float value);
 }
@@ -27,8 +27,9 @@ unsigned short emu_narrow(float value);
 #define alignas(n) __attribute__((aligned(n)))  // TVM puts it where g++ takes only an attribute
 #define threadIdx emu_index(0)
 #define blockIdx emu_index(1)
-#define __CUDA_ARCH__ 800
-#define __CUDACC_VER_MAJOR__ 13
+#define uint unsigned
+#define ushort unsigned short
+#define uchar unsigned char
 #define CUDART_INF_F __builtin_inff()
 #define CUDART_NAN_F __builtin_nanf("")
 #define CUDART_INF __builtin_inf()
@@ -47,7 +48,8 @@ EMU_VECTORS(float, float) EMU_VECTORS(int, int) EMU_VECTORS(uint, unsigned) EMU_
 EMU_UNARY(exp) EMU_UNARY(exp2) EMU_UNARY(log) EMU_UNARY(log2) EMU_UNARY(log1p) EMU_UNARY(sqrt) EMU_UNARY(erf)
 EMU_UNARY(tanh) EMU_UNARY(fabs) EMU_UNARY(floor) EMU_UNARY(ceil) EMU_UNARY(round) EMU_UNARY(nearbyint) EMU_UNARY(trunc)
 EMU_UNARY(sin) EMU_UNARY(cos) EMU_UNARY(tan) EMU_UNARY(asin) EMU_UNARY(acos) EMU_UNARY(atan) EMU_UNARY(sinh)
-EMU_UNARY(cosh) EMU_UNARY(asinh) EMU_UNARY(acosh) EMU_UNARY(atanh) EMU_BINARY(pow) EMU_BINARY(fmod)
+EMU_UNARY(expm1) EMU_UNARY(cosh) EMU_UNARY(asinh) EMU_UNARY(acosh) EMU_UNARY(atanh) EMU_BINARY(pow) EMU_BINARY(fmod)
+EMU_INLINE float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 template <class To, class From> EMU_INLINE To emu_bits(From from) {
   To to{};
@@ -59,13 +61,11 @@ EMU_INLINE unsigned __float_as_uint(float value) { return emu_bits<unsigned>(val
 template <class T> EMU_INLINE Operand emu_in(T value) { return {nullptr, emu_bits<uint64_t>(value)}; }
 template <class T> EMU_INLINE Operand emu_out(T& value) { return {&value, 0}; }
 
-EMU_INLINE unsigned __activemask() { return ~0u; }
 #define EMU_SHUFFLE(name, kind)                                                              \
-  template <class T> EMU_INLINE T name(unsigned mask, T value, int operand, int width = 32) { \
-    return emu_bits<T>(emu_shuffle(mask, emu_bits<uint64_t>(value), kind, operand, width));   \
+  template <class T> EMU_INLINE T name(unsigned mask, T value, int operand) {                 \
+    return emu_bits<T>(emu_shuffle(mask, emu_bits<uint64_t>(value), kind, operand));          \
   }
-EMU_SHUFFLE(__shfl_sync, kIndex) EMU_SHUFFLE(__shfl_down_sync, kDown)
-EMU_SHUFFLE(__shfl_up_sync, kUp) EMU_SHUFFLE(__shfl_xor_sync, kXor)
+EMU_SHUFFLE(__shfl_sync, kIndex) EMU_SHUFFLE(__shfl_xor_sync, kXor)
 
 // One thread runs at a time, so any update is atomic.
 template <class T> __forceinline__ T atomicCAS(T* at, T expected, T value) {
@@ -80,12 +80,7 @@ struct half {
   half(float value) : bits(emu_narrow(value)) {}
   operator float() const { return emu_widen(bits); }
 };
-using __half = half;
-EMU_INLINE float __half2float(half value) { return value; }
-EMU_INLINE half __float2half(float value) { return value; }
 EMU_INLINE half __float2half_rn(float value) { return value; }
-EMU_INLINE bool __hgt(half a, half b) { return float(a) > float(b); }
-EMU_INLINE bool __hlt(half a, half b) { return float(a) < float(b); }
 
 // Calls a kernel with its arguments as cuLaunchKernel gets them.
 template <int... I> struct EmuPositions {

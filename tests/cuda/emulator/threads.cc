@@ -135,10 +135,8 @@ dim3 emu_index(int which) { return which ? block_index : self->index; }
 void __syncthreads() { pause(Thread::kBarrier); }
 void __syncwarp() { with_warp(warp_barrier, nullptr); }
 
-uint64_t emu_shuffle(unsigned mask, uint64_t bits, Shuffle kind, int operand, int width) {
-  const int lane = self->id % 32, first = lane / width * width;
-  const int sources[] = {first + operand % width, lane + operand, lane - operand, lane ^ operand};
-  const int source = sources[kind] >= first && sources[kind] < first + width ? sources[kind] : lane;
+uint64_t emu_shuffle(unsigned mask, uint64_t bits, Shuffle kind, int operand) {
+  const int source = (kind == kIndex ? operand : self->id ^ operand) % 32;
   Operand operands[] = {{}, {nullptr, bits}, {nullptr, uint64_t(source)}};
   with_warp(shuffle, operands, mask);
   return operands[0].bits;
