@@ -19,6 +19,7 @@ from sparsec.ops import Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.select_formats import is_rectified
+from sparsec.tuner.gpu import gpu_machine
 from sparsec.tuner.machines import Machine, RemoteMachine, Stopwatch, ThisMachine
 from sparsec.tuner.records import Record
 from sparsec.tuner.trial import Task, build_trial
@@ -62,7 +63,9 @@ def tune_formats(options: Options, device: Cpu | Gpu) -> tvm.transform.Pass:
             machine = RemoteMachine(options.rpc, device) if options.rpc else ThisMachine()
             if machine.can_run(device):
                 return _Tuner(options, device, machine).tune(module)
-        why = f"{options.rpc or 'this machine'} cannot run it" if isinstance(device, Cpu) else "only CPUs are measured"
+        elif with_gpu := gpu_machine(options.rpc, device):
+            return _Tuner(options, device, with_gpu).tune(module)
+        why = f"{options.rpc or 'this machine'} cannot run it"
         warnings.warn(f"the formats for {device.arch} were predicted, not tuned: {why}", SparsecWarning, stacklevel=1)
         return module
 
@@ -70,7 +73,7 @@ def tune_formats(options: Options, device: Cpu | Gpu) -> tvm.transform.Pass:
 
 
 class _Tuner:
-    def __init__(self, options: Options, cpu: Cpu, machine: Machine) -> None:
+    def __init__(self, options: Options, cpu: Cpu | Gpu, machine: Machine) -> None:
         self._options, self._cpu, self._machine = options, cpu, machine
         self._deadline = time.monotonic() + options.tune_budget / len(options.devices())
         self._kinds: dict[str, _Kind] = {}

@@ -8,7 +8,7 @@ from tvm import relax
 
 from sparsec import backend, ir, progress
 from sparsec.formats import Format
-from sparsec.hardware import Cpu
+from sparsec.hardware import Cpu, Gpu
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.manager import run_passes
@@ -34,7 +34,7 @@ class Task:
         return {f"input{number}": array for number, array in enumerate(arrays)}
 
 
-def build_trial(task: Task, format: Format, options: Options, cpu: Cpu) -> Module:
+def build_trial(task: Task, format: Format, options: Options, cpu: Cpu | Gpu) -> Module:
     """Through the ordinary lowering passes, so that what is timed is what the model will run."""
     tensors = [relax.Var(f"input{at}", _tensor(shape)) for at, shape in enumerate(task.arguments)]
     builder = relax.BlockBuilder()

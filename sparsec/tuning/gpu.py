@@ -54,6 +54,7 @@ def gpu_offers(layer: Layer, tokens: int, dynamic: bool, options: Options, gpu: 
     sizes = sorted({max(round(tokens * scale), 1) for scale in (_SCALES if dynamic else (1,))})
     problems = {size: Problem(*layer.weight.shape, size, groups is not None) for size in sizes}
     planned = max(tokens, 1)
+    caveat = "" if _prices()["device"] or options.tune else ", by prices that were not measured on a GPU"
     for stored in gpu_formats(half):
         schedules = schedules_for(stored, gpu.has_wgmma, groups)
         if not schedules or stored.refusal(layer.weight):
@@ -64,12 +65,8 @@ def gpu_offers(layer: Layer, tokens: int, dynamic: bool, options: Options, gpu: 
         times = {each: {n: predict_seconds(each, load, problems[n]) for n in sizes} for each in schedules}
         for schedule in schedules:
             recipe = Recipe(_dispatch(schedule, planned, times))
-            yield Offer(cast(Format, recipe), times[schedule][planned], load.bytes, remark=_remark(schedule, options))
-
-
-def _remark(schedule: Schedule, options: Options) -> str:
-    unfitted = "" if _prices()["device"] or options.tune else ", by prices that were not measured on a GPU"
-    return f"{schedule.label}, tile {schedule.tile}{unfitted}"
+            remark = f"{schedule.label}, tile {schedule.tile}{caveat}"
+            yield Offer(cast(Format, recipe), times[schedule][planned], load.bytes, remark=remark)
 
 
 def _dispatch(main: Schedule, planned: int, times: dict[Schedule, dict[int, float]]) -> Dispatch:

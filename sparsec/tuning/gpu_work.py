@@ -20,7 +20,7 @@ class Problem:
     outputs: int
     inputs: int
     tokens: int
-    gathered: bool = False  # the input is not yet rows of the weights' type: it is an image, or fp32 for fp16
+    gathered: bool = False  # the input is an image, which the tensor cores read only after a copy
 
 
 def unit_of(schedule: Schedule) -> str:
