@@ -1,6 +1,7 @@
 """Pools. The plain ones are Relax's, for which there are image kernels."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import relax, te, tirx
@@ -8,7 +9,7 @@ from tvm import relax, te, tirx
 from sparsec.errors import UnsupportedError
 from sparsec.frontend.node import Node
 from sparsec.frontend.registry import operator
-from sparsec.frontend.sizes import all_of, any_of, choose, equal, expression, product
+from sparsec.frontend.sizes import all_of, any_of, choose, equal, expression, product, same
 from sparsec.frontend.values import Value, is_float
 from sparsec.frontend.windows import Window, slide, steps_of
 from sparsec.ir import Size
@@ -28,7 +29,7 @@ def global_pool(node: Node) -> Value:
 
 @operator("MaxPool")
 def max_pool(node: Node) -> Value:
-    window = _window(node)
+    window = _rounded_down(_window(node))
     if _is_plain(node, window):
         largest = _relax_pool(node, "max", window)
     else:
@@ -40,6 +41,8 @@ def max_pool(node: Node) -> Value:
 @operator("AveragePool")
 def average_pool(node: Node) -> Value:
     graph, window, with_pads = node.graph, _window(node), bool(node.attribute("count_include_pad", 0))
+    with_pads &= not all(same(pad, 0) for pad in window.pads) or max(window.dilations) > 1
+    window = window if with_pads else _rounded_down(window)
     if _is_plain(node, window) and max(window.dilations) == 1:
         return _relax_pool(node, "avg", window, count_include_pad=with_pads)
     rank, image = len(window.sizes), node.shape(0)[2:]
@@ -78,6 +81,17 @@ def _norm(node: Node, total: Callable[[Value], Value]) -> Value:
 
 def _window(node: Node) -> Window:
     return slide(node, node.shape(0)[2:], node.attribute("kernel_shape"))
+
+
+def _rounded_down(window: Window) -> Window:
+    """The same positions without ceil_mode, by more padding at the ends, unless a window could lie wholly in it."""
+    rank = len(window.sizes)
+    if not window.overhangs:
+        return window
+    ends = [pad + stride - 1 for pad, stride in zip(window.pads[rank:], window.strides, strict=True)]
+    if any(end > (size - 1) * step for end, size, step in zip(ends, window.sizes, window.dilations, strict=True)):
+        return window
+    return replace(window, pads=(*window.pads[:rank], *ends), overhangs=False)
 
 
 def _is_plain(node: Node, window: Window) -> bool:

@@ -67,7 +67,7 @@ def hold(value: Expr) -> Expr:
     """Like `let`, but hidden from TVM's analyzer, which takes exponential time on chains of bound selects."""
     if isinstance(value, tirx.FloatImm | tirx.IntImm | tirx.Var):
         return value
-    return tir.Register(value).get() if _is_float(value) else tir.let(value)
+    return tir.Register(value).get()
 
 
 def unnest(expr: Expr) -> Expr:

@@ -13,6 +13,7 @@ from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.images.tiling import Pair, Window
+from sparsec.schedules.cpu.default.evaluate import extreme
 from sparsec.schedules.cpu.default.work import spread
 from sparsec.schedules.cpu.images.edges import clamped_start, lanes_within, masked_load, store_before, within
 from sparsec.schedules.cpu.images.results import Results
@@ -147,5 +148,4 @@ def _pick(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
 
 def _larger(first: Expr, second: Expr) -> Expr:
     """NaN if either is."""
-    first = let(first)
-    return tirx.Select(tirx.EQ(first, first), tirx.Select(first > second, first, second), first)
+    return extreme(first, second, largest=True)
