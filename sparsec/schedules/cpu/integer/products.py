@@ -25,11 +25,14 @@ from sparsec.schedules.tir import (
     invoke,
     let,
     loop,
+    prefetch,
     remainder,
     smaller,
     splat,
     view,
 )
+
+_LINE, _CELLS_AHEAD = 16, 256
 
 
 def multiply(
@@ -78,6 +81,7 @@ def _dense_routine(tile: int, dot: Dot) -> tirx.PrimFunc:
 def _sparse_routine(tile: int, height: int, gathered: bool, adding: bool, dot: Dot) -> tirx.PrimFunc:
     per_word = WORD if gathered else 1
     head, step = slice_cells(height, per_word)
+    together = dot.accumulators // (2 * WORD) if gathered else dot.accumulators  # interleaving needs registers too
     granule = WORD * dot.lanes if gathered else 16
     with function("sell_int8_product" if gathered else "bsr1x4_int8_product", (tile, height, adding, dot)) as f:
         x, y, cells = (f.pointer(name, "int32") for name in ("x", "y", "cells"))
@@ -99,8 +103,10 @@ def _sparse_routine(tile: int, height: int, gathered: bool, adding: bool, dot: D
                 start = let(cursor.get())
                 length, *rows = (let(index(halves[2 * start + at])) for at in range(1 + height))
                 cursor.set(start + head + length * step)
+                for ahead in range(0, _LINE * per_word * height // 2 + 1, _LINE):
+                    prefetch(cells + start + (_CELLS_AHEAD + ahead))
                 end, units = let(cursor.get()), tokens // (per_word * dot.lanes)
-                for token, count in register_groups(units, dot.accumulators // per_word, per_word * dot.lanes):
+                for token, count in register_groups(units, together, per_word * dot.lanes):
                     totals = [_Sums(y + row * PANEL + token, count * per_word, dot, keep) for row in rows]
                     with loop(start + head, end, step) as at:
                         for r, total in enumerate(totals):

@@ -83,7 +83,7 @@ def fitted(parts: Expr, scan: Callable[[Expr, Extremes], None], dot: Dot) -> Qua
     with parallel(tasks) as task:
         extremes = Extremes(WORD * dot.lanes)
         with loop(divide(task * parts, tasks), divide((task + 1) * parts, tasks)) as part:
-            scan(part, extremes)
+            scan(let(parts - 1 - part), extremes)  # what was written last is still in cache
         found[2 * task], found[2 * task + 1] = extremes.across_lanes()
     overall = Extremes(1)
     with loop(2 * tasks) as at:
