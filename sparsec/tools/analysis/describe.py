@@ -7,7 +7,7 @@ from sparsec.compiler import Plan
 from sparsec.plan import Candidate, LayerPlan
 from sparsec.tools.analysis.pictures import nearly_zero, picture_of
 from sparsec.tools.analysis.records import Analysis, FormatCost, LayerAnalysis
-from sparsec.tools.analysis.work import LayerWork, count_work, rates_of
+from sparsec.tools.analysis.work import LayerWork, count_work, epilogue_seconds, rates_of
 
 _VALUE_BYTES = {"fp16": 2, "bf16": 2, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1, "int4": 0.5, "uint4": 0.5}
 _STREAMED_BYTES_PER_SECOND = 1.5e10
@@ -53,12 +53,15 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
     file_value_bytes = _VALUE_BYTES.get(origin.dtype, 4)
     value_bytes = layer.pattern.nonzeros * min(file_value_bytes, _VALUE_BYTES.get(plan.options.weights or "", 4))
 
+    epilogue = epilogue_seconds(layer.fused, tokens * layer.pattern.rows, plan.device)
+
     def cost(candidate: Candidate) -> FormatCost:
         if candidate.refusal:
             return FormatCost(candidate.format, None, None, None, candidate.refusal)
         size = int(candidate.bytes)
+        seconds = _seconds(candidate, layer, tokens) + (0 if candidate.measured else epilogue)
         return FormatCost(
-            candidate.format, size, max(size - int(value_bytes), 0), _seconds(candidate, layer, tokens), None
+            candidate.format, size, max(size - int(value_bytes), 0), seconds, None
         )
 
     formats = tuple(map(cost, layer.candidates))

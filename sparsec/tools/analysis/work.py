@@ -15,6 +15,8 @@ from sparsec.ops import Layer
 from sparsec.passes.graph import values_of
 from sparsec.sparsity.matrix import Matrix
 
+# In exponentials, by a word of the step's name.
+_STEP_COSTS = {"gelu": 1, "silu": 1, "sigmoid": 1, "tanh": 0.5, "layer_norm": 0.4, "rms_norm": 0.3, "residual": 0.3, "gate": 0.3}
 _READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
 
 
@@ -23,7 +25,7 @@ class Rates:
     """What the operators around the layers sustain, each second."""
 
     flops: float
-    softmax_values: float
+    exponentials: float  # or values of a curve such as GELU
     bytes: float
     kernels: float
 
@@ -43,8 +45,14 @@ class Work:
 
 def rates_of(device: Cpu | Gpu) -> Rates:
     if isinstance(device, Gpu):
-        return Rates(flops=2e13, softmax_values=1e11, bytes=1.5e12, kernels=3e5)
-    return Rates(flops=9e9 * device.lanes, softmax_values=2e8 * device.lanes, bytes=3e10, kernels=1e7)
+        return Rates(flops=2e13, exponentials=1e11, bytes=1.5e12, kernels=3e5)
+    return Rates(flops=9e9 * device.lanes, exponentials=2e8 * device.lanes, bytes=3e10, kernels=1e7)
+
+
+def epilogue_seconds(fused: Sequence[str], values: int, device: Cpu | Gpu) -> float:
+    """The cost models price a product with its bias. Other steps cost the same in every format."""
+    steps = sum(cost for name in fused for kind, cost in _STEP_COSTS.items() if kind in name)
+    return steps * values / rates_of(device).exponentials
 
 
 def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
@@ -66,7 +74,7 @@ def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     planned = _Sized(plan.ir_module["main"], [shapes[port.name] for port in plan.source.inputs])
     others = [c for c in planned.calls() if not ir.spec_of(c, Layer) and ir.operator_name(c) not in VIEWS]
     moved = sum(map(planned.bytes_moved, others))
-    seconds = flops / rates.flops + softmax_values / rates.softmax_values + moved / rates.bytes
+    seconds = flops / rates.flops + softmax_values / rates.exponentials + moved / rates.bytes
     return Work(layers, flops, seconds + len(others) / rates.kernels)
 
 
