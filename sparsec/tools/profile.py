@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,7 @@ def _recorder(module: Module, feeds: Mapping[str, Any], runs: list[Run]) -> Call
 
 def _middle(runs: Sequence[Run]) -> list[Run]:
     """The third of the runs around the median. Their means add up to a call, as the kernels' medians would not."""
-    ordered = sorted(runs, key=lambda run: run[-1].end if run else 0)
+    ordered = sorted(runs, key=lambda run: sum(call.end - call.start for call in run))
     return ordered[len(runs) // 3 : len(runs) - len(runs) // 3]
 
 
@@ -196,18 +196,19 @@ def _overhead(theoretical: float, real: float | None) -> float | None:
 
 
 def _trace(run: Run) -> str:
-    """In the Trace Event format, whose times are microseconds."""
+    """In the Trace Event format, whose times are microseconds. The steps of a loop are drawn as one."""
+    ends = accumulate(run, lambda end, call: max(end, call.start) + call.end - call.start, initial=0.0)
     events = [
         {
             "name": _name(call),
             "cat": "layer" if call.layers else "operator",
             "ph": "X",
-            "ts": 1e6 * call.start,
+            "ts": 1e6 * max(call.start, before),
             "dur": 1e6 * (call.end - call.start),
             "pid": 1,
             "tid": 1,
             "args": {"kernel": call.symbol},
         }
-        for call in run
+        for call, before in zip(run, ends, strict=False)
     ]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, indent=1)

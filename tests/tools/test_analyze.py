@@ -69,6 +69,19 @@ def test_a_convolution_counts_its_output_pixels():
     assert result.dense_flops == 2 * (3 * 10 * 10) * (16 * 4 * 9)
 
 
+def test_a_layer_in_a_loop_counts_every_step():
+    g = Graph()
+    results = g.op("RNN", g.input("x", ["sequence", 2, 8]), g.random(1, 16, 8), g.random(1, 16, 16), hidden_size=16)
+    for shapes, steps in ((None, 128), ({"x": (40, 2, 8)}, 40)):
+        assert sparsec.analyze(g.model(results), input_shapes=shapes).dense_flops == 2 * steps * 2 * 16 * (8 + 16)
+
+
+def test_only_the_layer_whose_channels_were_pruned_is_called_so():
+    result = sparsec.analyze(stack(0.5, 0, block=(1, 256)))
+    assert [layer.pattern for layer in result.layers] == ["channel", "dense"]
+    assert result.predicted_speedup > 1.5
+
+
 def test_more_zeros_predict_more_speed():
     gains = [sparsec.analyze(stack(sparsity)) for sparsity in (0, 0.7, 0.95)]
     assert 1 == gains[0].predicted_speedup < gains[1].predicted_speedup < gains[2].predicted_speedup

@@ -10,6 +10,7 @@ from sparsec.tools.analysis.records import Analysis, FormatCost, LayerAnalysis
 from sparsec.tools.analysis.work import LayerWork, count_work, epilogue_seconds, rates_of
 
 _VALUE_BYTES = {"fp16": 2, "bf16": 2, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1, "int4": 0.5, "uint4": 0.5}
+_NOTABLE_ZEROS = 0.1
 _STREAMED_BYTES_PER_SECOND = 1.5e10
 
 
@@ -59,16 +60,14 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         if candidate.refusal:
             return FormatCost(candidate.format, None, None, None, candidate.refusal)
         size = int(candidate.bytes)
-        seconds = _seconds(candidate, layer, tokens) + (0 if candidate.measured else epilogue)
-        return FormatCost(
-            candidate.format, size, max(size - int(value_bytes), 0), seconds, None
-        )
+        seconds = work.calls * (_seconds(candidate, layer, tokens) + (0 if candidate.measured else epilogue))
+        return FormatCost(candidate.format, size, max(size - int(value_bytes), 0), seconds, None)
 
     formats = tuple(map(cost, layer.candidates))
     seconds = {cost.format: cost.seconds for cost in formats if cost.seconds is not None}
     dense = next((time for name, time in seconds.items() if name.startswith("dense")), None)
     compiled_size = layer.pattern.rows * layer.pattern.columns  # less than the file's, if dead channels were removed
-    dense_flops = 2 * weight.size * tokens
+    dense_flops = 2 * weight.size * tokens * work.calls
     picture, lengths = picture_of(weight)
     longest = int(lengths.max(initial=0))
     return LayerAnalysis(
@@ -78,7 +77,7 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         dtype=origin.dtype,
         sparsity=float(origin.sparsity),
         nearly_zero=nearly_zero(weight),
-        pattern="channel" if compiled_size < weight.size and layer.pattern.kind == "dense" else layer.pattern.kind,
+        pattern=_kind(layer),
         longest_row=longest,
         row_imbalance=ratio(longest * len(lengths), weight.nonzeros),
         format=layer.format,
@@ -91,8 +90,8 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         dense_bytes=int(weight.size * file_value_bytes),
         tokens=tokens,
         dense_flops=dense_flops,
-        sparse_flops=2 * weight.nonzeros * tokens,
-        activation_bytes=4 * tokens * sum(origin.shape[:2]),
+        sparse_flops=2 * weight.nonzeros * tokens * work.calls,
+        activation_bytes=4 * tokens * work.calls * sum(origin.shape[:2]),
         seconds=seconds.get(layer.format, 0.0),
         dense_seconds=(
             dense * weight.size / compiled_size
@@ -101,6 +100,12 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         ),
         picture=picture,
     )
+
+
+def _kind(layer: LayerPlan) -> str:
+    """A weight whose zeros all went with its dead channels is compiled as a smaller dense one."""
+    vanished = layer.pattern.kind == "dense" and layer.origin.sparsity - layer.pattern.sparsity > _NOTABLE_ZEROS
+    return "channel" if vanished else layer.pattern.kind
 
 
 def _seconds(candidate: Candidate, layer: LayerPlan, tokens: int) -> float:

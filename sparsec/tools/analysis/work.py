@@ -12,11 +12,20 @@ from sparsec.backend.host import VIEWS
 from sparsec.compiler import Plan
 from sparsec.hardware import Cpu, Gpu
 from sparsec.ops import Layer
-from sparsec.passes.graph import values_of
+from sparsec.ops.loops import Loop
 from sparsec.sparsity.matrix import Matrix
 
 # In exponentials, by a word of the step's name.
-_STEP_COSTS = {"gelu": 1, "silu": 1, "sigmoid": 1, "tanh": 0.5, "layer_norm": 0.4, "rms_norm": 0.3, "residual": 0.3, "gate": 0.3}
+_STEP_COSTS = {
+    "gelu": 1,
+    "silu": 1,
+    "sigmoid": 1,
+    "tanh": 0.5,
+    "layer_norm": 0.4,
+    "rms_norm": 0.3,
+    "residual": 0.3,
+    "gate": 0.3,
+}
 _READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
 
 
@@ -34,6 +43,7 @@ class Rates:
 class LayerWork:
     weight: Matrix  # as the file has it
     tokens: int | None  # None if it depends on the inputs' values
+    calls: int  # more than one in a loop
 
 
 @dataclass(frozen=True)
@@ -60,22 +70,23 @@ def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     rates = rates_of(plan.device)
     imported = _Sized(plan.imported["main"], [shapes[port.name] for port in plan.source.inputs])
     layers, flops, softmax_values = {}, 0, 0
-    for call in imported.calls():
+    for call, repeats in imported.calls():
         name = ir.operator_name(call)
         if layer := ir.spec_of(call, Layer):
             values = imported.elements(call.ty)
             tokens = values // max(layer.weight.shape[0], 1) if values else None
-            layers[layer.origin.position, layer.origin.name] = LayerWork(layer.weight, tokens)
+            layers[layer.origin.position, layer.origin.name] = LayerWork(layer.weight, tokens, repeats)
         elif name == "matmul":
-            flops += 2 * imported.elements(call.ty) * imported.size(ir.shape_of(call.args[0])[-1])
+            flops += 2 * repeats * imported.elements(call.ty) * imported.size(ir.shape_of(call.args[0])[-1])
         elif name == "nn.softmax":
-            softmax_values += imported.elements(call.ty)
+            softmax_values += repeats * imported.elements(call.ty)
 
     planned = _Sized(plan.ir_module["main"], [shapes[port.name] for port in plan.source.inputs])
-    others = [c for c in planned.calls() if not ir.spec_of(c, Layer) and ir.operator_name(c) not in VIEWS]
-    moved = sum(map(planned.bytes_moved, others))
-    seconds = flops / rates.flops + softmax_values / rates.exponentials + moved / rates.bytes
-    return Work(layers, flops, seconds + len(others) / rates.kernels)
+    seconds = flops / rates.flops + softmax_values / rates.exponentials
+    for call, repeats in planned.calls():
+        if not ir.spec_of(call, Layer) and ir.operator_name(call) not in VIEWS:
+            seconds += repeats * (planned.bytes_moved(call) / rates.bytes + 1 / rates.kernels)
+    return Work(layers, flops, seconds)
 
 
 class _Sized:
@@ -92,8 +103,22 @@ class _Sized:
         for variable, value in given.items():
             self._analyzer.bind(variable, tirx.IntImm("int64", value))
 
-    def calls(self) -> Iterator[relax.Call]:
-        return (value for value in values_of(self._function.body) if isinstance(value, relax.Call))
+    def calls(self) -> Iterator[tuple[relax.Call, int]]:
+        """Each with the times that it runs. Both branches of an If count, and a loop of unknown length counts once."""
+        return self._calls(self._function.body, 1)
+
+    def _calls(self, scope: relax.SeqExpr, repeats: int) -> Iterator[tuple[relax.Call, int]]:
+        steps: dict[relax.Var, int] = {}
+        for binding in (binding for block in scope.blocks for binding in block.bindings):
+            value = binding.value
+            if loop := ir.spec_of(value, Loop):
+                most = ir.arguments_of(value)[0]
+                steps[binding.var] = 1 if loop.conditional else max(self.size(most), 1)
+            elif isinstance(value, relax.If):
+                yield from self._calls(value.true_branch, repeats * steps.get(value.cond, 1))
+                yield from self._calls(value.false_branch, repeats)
+            elif isinstance(value, relax.Call):
+                yield value, repeats
 
     def size(self, size: ir.Size) -> int:
         size = size if isinstance(size, int) else self._analyzer.simplify(size)
