@@ -8,7 +8,7 @@ from tvm import tirx
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.images.csf import Csf
 from sparsec.formats.images.paired import TERMS, PairedRows
-from sparsec.formats.images.tiling import Tiling
+from sparsec.formats.images.tiling import Tiling, Window
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.images.edges import clamped_start
 from sparsec.schedules.cpu.images.paired import join_terms, stage_term
@@ -34,6 +34,8 @@ from sparsec.schedules.tir import (
     splat,
     when,
 )
+
+Upcoming = tuple[Pointer, Index, Index]  # pixels to prefetch, the distance between channels, and how many
 
 _TABLE_WIDTH = 6  # first row, rows, and the four arrays
 
@@ -89,6 +91,19 @@ class Tile:
             target = staged + number * self.tiling.strip_width
             invoke(staging_routine(self.tiling), source, target, count, sizes.height, sizes.width, *corner)
 
+    def upcoming(self, x: Pointer, done: Expr, inputs: Expr, most: int) -> Upcoming:
+        """What a pointwise layer stages next: more channels of these pixels, or the first of the next pixels.
+
+        Each channel is a short run of its own, which is more streams than the processor's prefetcher follows.
+        """
+        sizes, (image, _, left) = self.sizes, self.corners[0]
+        if self.tiling.tall or self.tiling.window != Window((1, 1)):
+            return x, 0, 0
+        plane, more = sizes.height * sizes.width, done < inputs
+        ahead = tirx.Select(more, done * plane, index(self.tiling.extent[1]))
+        channels = smaller(tirx.Select(more, inputs - done, inputs), most)
+        return x + image * sizes.channels * plane + left + ahead, plane, channels
+
     def placed(self, results: Results, row: Expr, strip: int = 0) -> Results:
         image, top, left = self.corners[strip]
         return results.at(row, image * results.outputs * results.plane + top * self.sizes.out_width + left)
@@ -124,11 +139,13 @@ class _Band:
         self._cursor = scratch(2, "int64")
         self._cursor[0] = self._cursor[1] = index(0)
 
-    def multiply(self, sums: Pointer, adding: Expr, finishing: Index, step: Index, results: Results) -> None:
+    def multiply(
+        self, sums: Pointer, adding: Expr, finishing: Index, step: Index, upcoming: Upcoming, results: Results
+    ) -> None:
         """The next tile of channels, times what is in `staged`."""
         routine = product_routine(self._format, self._stored, results.steps, self._cpu)
         state = self._staging, sums, self._cursor, self._slices
-        invoke(routine, *state, adding, finishing, step, *self._arrays, *results.arguments)
+        invoke(routine, *state, adding, finishing, step, *upcoming, *self._arrays, *results.arguments)
 
 
 @cache
@@ -158,7 +175,14 @@ def _convolve(format: Csf, tile: Tile, band: _Band, x: Pointer, inputs: Expr, su
     with loop(0, inputs, format.channels) as done:
         count = let(smaller(inputs - done, format.channels))
         tile.stage(x, done, count, band.staged)
-        band.multiply(sums, done, tirx.And(whole, done + count == inputs), tile.step, placed)
+        band.multiply(
+            sums,
+            done,
+            tirx.And(whole, done + count == inputs),
+            tile.step,
+            tile.upcoming(x, done + count, inputs, format.channels),
+            placed,
+        )
     with when(tirx.Not(whole)):
         tile.finish(sums, results, band.row, band.rows)
 
@@ -174,6 +198,6 @@ def _convolve_pairs(
         tile.stage(x, done, count, rows)
         for term in range(TERMS):
             stage_term(format, term, rows, count, band.staged)
-            band.multiply(terms + term * size, done, 0, 0, replace(results, steps=Steps.of(()), operands=()))
+            band.multiply(terms + term * size, done, 0, 0, (x, 0, 0), replace(results, steps=Steps.of(()), operands=()))
     join_terms(format, terms, band.rows, sums)
     tile.finish(sums, results, band.row, band.rows)

@@ -18,6 +18,7 @@ from sparsec.schedules.tir import (
     Pointer,
     Register,
     anchored,
+    ceil_div,
     either,
     function,
     index,
@@ -25,6 +26,7 @@ from sparsec.schedules.tir import (
     loop,
     prefetch,
     scratch,
+    smaller,
     splat,
     view,
     when,
@@ -44,18 +46,21 @@ def register_groups(format: Csf, cpu: Cpu) -> list[range]:
 
 @cache
 def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
-    """(staged, sums, cursor, slices, adding, finishing, step, *arrays, *results).
+    """(staged, sums, cursor, slices, adding, finishing, step, upcoming, its plane, its channels, *arrays, *results).
 
     With `adding`, the sums start from those of earlier tiles. With `finishing`, they go through the epilogue to the
     output, as whole vectors `step` pixels apart. `cursor` holds the steps and the slices that earlier tiles took.
+    The pixels that will be staged next are prefetched a few channels a slice, so that the wait overlaps the sums.
     """
     tiling, block, height = format.tiling, format.block, format.height
     lanes, row_size = tiling.lanes, tiling.vectors * tiling.lanes
+    line_starts = [*range(0, row_size, LINE), row_size - 1]
     longest = 0 if stored == "float32" else format.channels * tiling.window.taps * block * height
     key = (block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
     with function("convolution_product", key) as f:
         staged, sums, cursor = f.pointer("staged"), f.pointer("sums"), f.pointer("cursor", "int64")
         slices, adding, finishing, step = map(f.integer, ("slices", "adding", "finishing", "step"))
+        upcoming, upcoming_plane, upcoming_channels = f.pointer("upcoming"), f.integer("plane"), f.integer("channels")
         rows, lengths, offsets = (f.pointer(name, "uint16") for name in ("rows", "lengths", "offsets"))
         values = f.pointer("values", str(narrowed(np.zeros(0), stored).dtype))
         wide = scratch(longest + lanes) if longest else None
@@ -71,9 +76,7 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
                     prefetch(sums + row * row_size + at)
 
         def fetch_results(ahead: Sequence[Expr]) -> None:
-            pixels = (
-                [v * step for v in range(tiling.vectors)] if tiling.tall else [*range(0, row_size, LINE), row_size - 1]
-            )
+            pixels = [v * step for v in range(tiling.vectors)] if tiling.tall else line_starts
             for row in ahead:
                 own = results.at(row)
                 for tensor in map(view, (*own.operands, own.y)):
@@ -121,6 +124,12 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
                     wide[at] = load_weights(own, at, lanes, cpu)
             return wide or own
 
+        def fetch_upcoming(count: Expr, share: Expr) -> None:
+            with loop(count * share, smaller((count + 1) * share, upcoming_channels)) as channel:
+                for pixel in line_starts:
+                    prefetch(upcoming + channel * upcoming_plane + pixel)
+
+        share = let(ceil_div(upcoming_channels, slices))
         position, first = Register(cursor[0]), let(cursor[1])
         with loop(slices) as count:
             number = let(first + count)
@@ -131,6 +140,8 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
                 fetch_sums(ahead)
             with when(finishing != 0):
                 fetch_results(ahead)
+            if not tiling.tall:
+                fetch_upcoming(count, share)
             members, weights = rows_of(number), weights_of(begin, length)
             for group in register_groups(format, cpu):
                 multiply(members, group, begin, length, weights)
