@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import tvm
 from tvm import tirx
@@ -9,7 +10,7 @@ from tvm import tirx
 from sparsec.ir import Size
 from sparsec.schedules.tir import Expr, index
 
-Statement = tirx.Stmt | Callable[[], tirx.Stmt]  # a callable waits until the memory plan is known
+Statement: TypeAlias = tirx.Stmt | Callable[[], tirx.Stmt]  # a callable waits until the memory plan is known
 
 _STATEMENTS_A_FUNCTION = 256  # keeps LLVM's time linear in the length of the model
 

@@ -139,7 +139,7 @@ class _Translator:
             results = self._allocate(call.ty)
             self._launch(Kernel(kernel.symbol, tuple(kernel.layers)), arguments, results)
             return results
-        if spec := ir.spec_of(call, Loop | LoopEnd | LoopSteps | LoopValue):
+        if isinstance(spec := ir.spec_of(call, object), Loop | LoopEnd | LoopSteps | LoopValue):
             return self._control.loop_part(spec, [self._evaluate(argument) for argument in ir.arguments_of(call)])
         if ir.spec_of(call, Computed):
             return self._evaluate(ir.arguments_of(call)[0])
@@ -152,9 +152,7 @@ class _Translator:
         if name == "tensor_to_shape":
             vector = self._evaluate(call.args[0])
             return tuple(self._tensors.read(vector, at) for at in range(ir.shape_of(call.args[0])[0]))
-        raise UnsupportedError(
-            f"no kernel was generated for the operator {ir.spec_of(call, object) or name or call.op}"
-        )
+        raise UnsupportedError(f"no kernel was generated for the operator {spec or name or call.op}")
 
     def _view(self, call: relax.Call) -> Tensor:
         source = self._evaluate(call.args[0])

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir.transform import Pass
 
 from sparsec.backend import functions
 from sparsec.errors import ToolchainError
 from sparsec.hardware import Cpu
 from sparsec.runtime.cache import cached
-
-Pass = tvm.transform.Pass
 
 _ROOM_FOR_AN_OBJECT = 1 << 20
 _CLOSE_ON_EXEC = 1

@@ -150,7 +150,8 @@ class Module:
             values[position] = array
             request += (array.ctypes.data, ON_HOST, *shape)
         reply = library.run(request, marks)
-        outputs, start = [], 0
+        outputs: list[Any] = []
+        start = 0
         for position, port in enumerate(self._outputs):
             end = start + 2 + len(port.shape)
             tensor = reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)

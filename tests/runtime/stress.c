@@ -1,4 +1,4 @@
-/* Many threads, bad inputs and a fork on one model of tests/modules.py, several times over. Prints "right" if all is. */
+/* Many threads, bad inputs and a fork on one model of tests/modules.py. Prints "right" if all is. */
 #include <pthread.h>
 #include <sparsec.h>
 #include <stdio.h>

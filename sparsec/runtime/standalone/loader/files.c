@@ -53,11 +53,13 @@ static bool read_exactly(int file, char* buffer, size_t bytes) {
 static bool check_manifest(const char* folder, char* text, size_t bytes) {
   int64_t version = json_integer(json_member(text, "format_version"));
   if (version > FORMAT_VERSION) {
-    return fail("%s has format version %" PRId64 ", and this library reads up to %d; use the module's own libsparsec.so",
+    return fail("%s has format version %" PRId64 ", and this library reads up to %d; use a newer libsparsec.so",
                 folder, version, FORMAT_VERSION);
   }
   char* checksum = (char*)json_member(text, "checksum");
-  if (!checksum || strnlen(checksum, SHA256_DIGITS + 1) <= SHA256_DIGITS) return damaged(folder, MANIFEST, "cannot be read");
+  if (!checksum || strnlen(checksum, SHA256_DIGITS + 1) <= SHA256_DIGITS) {
+    return damaged(folder, MANIFEST, "cannot be read");
+  }
   char stated[SHA256_DIGITS], digits[SHA256_DIGITS + 1];
   memcpy(stated, checksum + 1, SHA256_DIGITS);
   memset(checksum + 1, '0', SHA256_DIGITS);

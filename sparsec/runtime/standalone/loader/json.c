@@ -61,7 +61,9 @@ const char* json_member(const char* object, const char* key) {
   return NULL;
 }
 
-int64_t json_integer(const char* value) { return value && *value >= '0' && *value <= '9' ? strtoll(value, NULL, 10) : -1; }
+int64_t json_integer(const char* value) {
+  return value && *value >= '0' && *value <= '9' ? strtoll(value, NULL, 10) : -1;
+}
 
 /* The four digits after "\u", or -1. */
 static long code_unit(const char* escape) {
