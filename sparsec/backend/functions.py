@@ -26,7 +26,7 @@ class Functions:
     def adopt(self, name: tvm.ir.GlobalVar) -> tuple[str, tirx.PrimFunc]:
         """Give a function of `call_tir` a symbol that follows its contents, so that equal ones share their code."""
         function = self._module[name].without_attr("global_symbol")
-        key = tvm_ffi.StructuralKey(function)
+        key = tvm_ffi.StructuralKey(function)  # type: ignore[call-arg]  # its stub is wrong
         if key not in self._adopted:
             family = re.sub(r"\W|\d+$", "", name.name_hint, flags=re.ASCII)[:48]
             symbol = f"{family}_{hashlib.sha256(fingerprint(function).encode()).hexdigest()[:10]}"

@@ -37,7 +37,8 @@ class Sizes:
             return int(size)
         if size in self._bound:
             return self._bound[size][0]
-        return self._once(tvm_ffi.StructuralKey(size), lambda: index(self.translate(size)))
+        key = tvm_ffi.StructuralKey(size)  # type: ignore[call-arg]  # its stub is wrong
+        return self._once(key, lambda: index(self.translate(size)))
 
     def translate(self, expr: Expr) -> Expr:
         return tvm_ffi.structural_map(expr, [(tirx.Var, self._variable), (_DIVISIONS, _safe_division)])

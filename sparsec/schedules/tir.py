@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
@@ -13,8 +13,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-Expr = tirx.Expr
-Index = int | Expr
+Expr: TypeAlias = tirx.Expr
+Index: TypeAlias = int | Expr
 
 _UNBOUNDED = 1 << 40
 
