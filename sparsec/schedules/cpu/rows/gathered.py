@@ -9,10 +9,24 @@ from sparsec.formats.rows.gathered import SLICE
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.rows.band import Band, band_routine
-from sparsec.schedules.cpu.rows.lanes import join
-from sparsec.schedules.tir import Expr, Pointer, Register, function, index, let, loop, prefetch, scratch, smaller, splat
+from sparsec.schedules.cpu.rows.lanes import join, per_line
+from sparsec.schedules.tir import (
+    Expr,
+    Pointer,
+    Register,
+    function,
+    index,
+    let,
+    loop,
+    prefetch,
+    remainder,
+    scratch,
+    smaller,
+    splat,
+)
 
 _AHEAD = 64 * SLICE
+_RUN = 4 * SLICE  # slots that share their prefetches, which compete with the gathering loads
 
 
 def interleave(width: int) -> tirx.PrimFunc:
@@ -35,11 +49,15 @@ def gather_one(dtypes: Mapping[str, str], cpu: Cpu) -> tirx.PrimFunc:
         columns, values = band.arrays["columns"], band.arrays["values"]
         with _slices(band) as (lanes, first, end):
             total = Register(splat(0.0, SLICE))
-            with loop(first, end, SLICE) as at:
-                prefetch(values + (at + _AHEAD))
-                prefetch(columns + (at + 2 * _AHEAD))
-                inputs = join([band.x[column] for column in _columns(columns + at, SLICE)])
-                total.add(load_weights(values, at, SLICE, cpu) * inputs)
+            whole = let(end - remainder(end - first, _RUN))
+            for start, stop, run in ((first, whole, _RUN), (whole, end, SLICE)):
+                with loop(start, stop, run) as at:
+                    for array in (values, columns):
+                        for line in range(0, run, per_line(array)):
+                            prefetch(array + (at + line + 2 * _AHEAD))
+                    for step in range(0, run, SLICE):
+                        inputs = join([band.x[column] for column in _columns(columns + at + step, SLICE)])
+                        total.add(load_weights(values, at + step, SLICE, cpu) * inputs)
             for lane in range(SLICE):
                 row = let(index(lanes[lane]))
                 band.sums[row] = band.sums[row] + tirx.Shuffle([total.get()], [lane])
