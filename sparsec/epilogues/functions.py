@@ -18,15 +18,8 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + the exponent's bias 
 
 _EXP2 = (0.00132647242, 0.00967151324, 0.0555073376, 0.240222421, 0.693146978, 1.0)  # on [-0.5, 0.5]
 _EXP = (0.00138435374, 0.00837425505, 0.0416680087, 0.166664301, 0.499999942, 1.0, 1.0)  # on ±ln(2)/2
-_LOG2_NORMAL_TAIL = (
-    3.0423152e-05,
-    -7.44949107e-4,
-    0.00799723959,
-    -0.0532755014,
-    -0.458880357,
-    -1.1511626,
-    -0.999997621,
-)
+_TAIL_ROOT = (-1.29395658e-05, 2.48886156e-4, -8.95172122e-4, -0.00942001552, -0.0244011435, 0.978572099)
+_TAIL_SQUARINGS = 5  # the polynomial is the 32nd root of Φ(-x), on [0, 6]
 _LOG2_ERFC = (3.10846874e-4, -0.00467185357, 0.0331828019, -0.152202305, -0.916782888, -1.62828904, 3.58041999e-05)
 _SMALL_ERF = (0.00471992796, -0.0267581557, 0.11282838, -0.376126093, 1.12837917)  # erf(x) / x in x², below 0.5
 _SMALL_TANH = (0.0171512944, -0.0529942299, 0.13324907, -0.333330758, 1.0)
@@ -112,13 +105,15 @@ def erf(x: Expr) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    """max(x, 0) - |x| Φ(-|x|), which needs no division."""
-    return once(
-        x,
-        lambda x: once(
-            at_most(tirx.abs(x), 6.0), lambda size: relu(x) - size * _exp2(_polynomial(size, _LOG2_NORMAL_TAIL))
-        ),
-    )
+    """max(x, 0) - |x| Φ(-|x|), which needs no division and no exponential."""
+
+    def tail(size: Expr) -> Expr:
+        power = _polynomial(size, _TAIL_ROOT)
+        for _ in range(_TAIL_SQUARINGS):
+            power = once(power, lambda root: root * root)
+        return power
+
+    return once(x, lambda x: once(at_most(tirx.abs(x), 6.0), lambda size: relu(x) - size * tail(size)))
 
 
 def gelu_tanh(x: Expr) -> Expr:
