@@ -2,11 +2,13 @@
 
 from itertools import accumulate
 
+from tvm import tirx
+
 from sparsec.formats.sliced import Sliced
 from sparsec.schedules.cpu.panels import LINE, PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
-from sparsec.schedules.cpu.products.tile import Tile, most_vectors
-from sparsec.schedules.tir import Expr, Pointer, Register, index, let, loop, prefetch, remainder, view
+from sparsec.schedules.cpu.products.tile import Tile, most_vectors, weight
+from sparsec.schedules.tir import Expr, Index, Pointer, Register, index, let, loop, prefetch, remainder, splat, view, when
 
 CHAINS = 8  # independent sums that keep two multipliers with a latency of four busy
 
@@ -31,7 +33,10 @@ def multiply(format: Sliced, on: Operands) -> None:
         first, count = let(next_slice.get()), let(index(tiles[2 * number + 2]))
         bundled = let(count - remainder(count, bundle))
         with loop(0, bundled, bundle) as at:
-            _multiply_slices(format, on, x, first, at, bundle, next_step)
+            if (format.block, format.height, format.index, bundle) == ((1, 1), 1, "uint8", 1):
+                _multiply_row(format, on, x, first, at, next_step)
+            else:
+                _multiply_slices(format, on, x, first, at, bundle, next_step)
         if bundle > 1:
             with loop(bundled, count) as at:
                 _multiply_slices(format, on, x, first, at, 1, next_step)
@@ -74,3 +79,30 @@ def _multiply_slices(
                 add(number, step)
         tile.store()
     next_step.set(end)
+
+
+def _multiply_row(format: Sliced, on: Operands, x: Pointer, first: Expr, at: Expr, next_step: Register) -> None:
+    """One row fills the registers. Loads limit the loop, so four indices come in one, and the output is read last."""
+    _, rows, lengths, columns, values = on.arrays
+    lanes, begin, steps = on.cpu.lanes, let(next_step.get()), let(index(lengths[first + at]))
+    y = on.y + let(index(rows[first + at]) * PANEL)
+    prefetch(values + begin + _VALUES_AHEAD)
+    prefetch(x + format.tile * PANEL + at * LINE)
+    for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, 1, 1), lanes):
+        sums = [(token + vector * lanes, Register(splat(0.0, lanes))) for vector in range(vectors)]
+
+        def add(entry: Expr, count: int, sums: list[tuple[Index, Register]] = sums) -> None:
+            word = let(index(tirx.reinterpret(f"uint{8 * count}", columns.load(entry, count))))
+            for number in range(count):
+                source, factor = view(x + (word >> 8 * number & 255) * PANEL), weight(values, entry + number, on.cpu)
+                for place, total in sums:
+                    total.add(factor * source.load(place, lanes))
+
+        with loop(steps >> 2) as quad:
+            add(begin + 4 * quad, 4)
+        for count in (2, 1):
+            with when((steps & count) > 0):
+                add(begin + (steps & -2 * count), count)
+        for place, total in sums:
+            y[place] = total.get() + y.load(place, lanes)
+    next_step.set(begin + steps)
