@@ -21,23 +21,23 @@ _GROUPS = ((1, 4), (2, 4), (1, 8), (2, 8), (4, 8), (2, 16), (4, 16), (8, 16))
 
 
 def cpu_formats(cpu: Cpu) -> tuple[Format, ...]:
-    """Tiles are sized so that a tile of activations fills the L1 cache, and a slice has eight accumulators."""
-    tile = min(cpu.l1_bytes // _FEATURE_BYTES, 240)
+    """A slice has eight sums. A tile of activations fits the L1 cache, or is wider where rows have few entries."""
+    held = min(cpu.l1_bytes // _FEATURE_BYTES, 256)
+    snug, roomy = (max(held * eighths // 128, 1) * 16 for eighths in (7, 6))
     height = max(cpu.lanes // 8, 1)
     return (
-        Dense(height=4 if cpu.registers == 16 else 6, tile=tile * 3 // 4),
-        Sell(height=height, tile=tile),
-        Sell(height=height, tile=4 * tile),
+        Dense(height=4 if cpu.registers == 16 else 6, tile=roomy),
+        *(Sell(height=height, tile=tile) for tile in (snug, 240, 4 * held)),
         Csr("uint16"),
         Csr("int32"),
-        Bsr(block=(1, 4), height=height, tile=tile),
-        *(Bsr(block=block, tile=240) for block in ((2, 1), (2, 2))),
-        *(Bsr(block=block, tile=512) for block in ((4, 1), (4, 4))),
-        *(RegisterTiles(height=rows, tile=tile) for rows in (2, 4)),
-        Ell(height=height, tile=tile),
+        Bsr(block=(1, 4), height=height, tile=snug),
+        *(Bsr(block=block, tile=tile) for block in ((2, 1), (2, 2)) for tile in (snug, 240)),
+        *(Bsr(block=block, tile=tile) for block in ((4, 1), (4, 4)) for tile in (snug, 512)),
+        *(RegisterTiles(height=rows, tile=roomy) for rows in (2, 4)[: cpu.registers // 16]),
+        Ell(height=height, tile=roomy),
         *(Ell(block=block, tile=240) for block in ((4, 1), (4, 4))),
-        Hyb(height=height, tile=tile),
-        *(NOfM(n=n, m=m, height=height, tile=tile) for n, m in _GROUPS),
+        Hyb(height=height, tile=snug),
+        *(NOfM(n=n, m=m, height=height, tile=roomy) for n, m in _GROUPS),
     )
 
 

@@ -1,6 +1,8 @@
 """Choose a format for each layer, and record why."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import tvm
@@ -8,6 +10,7 @@ from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.epilogues import Activation
+from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import Cpu
 from sparsec.offers import Offer
 from sparsec.ops import Chain, Layer, Linear
@@ -17,6 +20,7 @@ from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, same_size, tokens_of, ungrouped
 from sparsec.sparsity.quantised import QuantisedMatrix
 from sparsec.tuning.choice import AnyLayer, choose
+from sparsec.tuning.cost_model import CACHED_BYTES
 from sparsec.tuning.grouped import grouped_offers
 from sparsec.tuning.integer import integer_offers
 from sparsec.tuning.linear import USUAL_TOKENS, Demand, linear_offers
@@ -40,8 +44,13 @@ def selection_pass(
 def select_formats(options: Options, cpu: Cpu) -> tvm.transform.Pass:
     """For the linear layers that no earlier pass has claimed."""
 
+    @lru_cache(maxsize=1)
+    def fits_in_cache(graph: Graph) -> bool:
+        layers = [layer for var in graph if (layer := graph.spec(var, Layer))]
+        return sum(layer.weight.size * VALUE_BYTES[layer.stored] for layer in layers) <= CACHED_BYTES
+
     def bid(graph: Graph, var: Var, layer: Linear) -> Bids:
-        demand = _demand(graph, var)
+        demand = replace(_demand(graph, var), cached=fits_in_cache(graph))
         offers = integer_offers if isinstance(layer, IntegerLinear) else linear_offers
         offers = grouped_offers if isinstance(layer.weight, QuantisedMatrix) else offers
         return offers(layer, demand, options, cpu), demand.tokens

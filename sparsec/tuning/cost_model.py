@@ -1,24 +1,49 @@
 """How long a linear layer takes in each format, on one core: its counts of work, each times a fitted price."""
 
 import json
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 from sparsec.formats import Format
 from sparsec.hardware import Cpu
 from sparsec.sparsity.pattern import Pattern
-from sparsec.tuning.work import count_work
+from sparsec.tuning.work import Work, count_work
 
 PRICES = Path(__file__).with_name("prices.json")  # written by benchmarks/fit_cost_model.py
+CACHED_BYTES = 16 << 20  # weights that can be counted on to stay in the last-level cache
+
+_READS = ("byte", "streamed_byte")  # of weights from memory, in one stream or in several
+_WHEN_CACHED = dict.fromkeys(_READS, "cached_byte") | {"call": "cached_call", "row_input": "cached_row_input"}
+_LOADS = ("load", "wide_load", "weight", "index", "l2_line", "l3_line")
+_MULTIPLIES = ("multiply", "stall")
 
 
 def predict_seconds(
-    format: Format, pattern: Pattern, tokens: int, cpu: Cpu, value_bytes: int = 4, input_density: float = 1.0
+    format: Format,
+    pattern: Pattern,
+    tokens: int,
+    cpu: Cpu,
+    value_bytes: int = 4,
+    input_density: float = 1.0,
+    cached: bool = False,
 ) -> float:
-    work = count_work(format, pattern, max(tokens, 1), cpu, value_bytes, input_density)
-    return 1e-9 * sum(_nanoseconds()[kind] * count for kind, count in work.items())
+    return priced(count_work(format, pattern, max(tokens, 1), cpu, value_bytes, input_density), prices(), cached)
+
+
+def priced(work: Work, nanoseconds: Mapping[str, float], cached: bool) -> float:
+    renamed = _WHEN_CACHED if cached else {}
+    times = {kind: count * nanoseconds[renamed.get(kind, kind)] for kind, count in work.items()}
+    reading = sum(times.pop(kind, 0) for kind in _READS)
+    inner_loop = _overlapped(*(sum(times.pop(kind, 0) for kind in kinds) for kinds in (_LOADS, _MULTIPLIES)))
+    return 1e-9 * _overlapped(reading, inner_loop + sum(times.values()))
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two parts of a core work at once, but not perfectly: the longer time decides, and equal ones take 26% more."""
+    return float((first**3 + second**3) ** (1 / 3))
 
 
 @cache
-def _nanoseconds() -> dict[str, float]:
+def prices() -> Mapping[str, float]:
     return dict(json.loads(PRICES.read_text())["nanoseconds"])

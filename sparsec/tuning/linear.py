@@ -1,6 +1,7 @@
 """The offers for a linear layer on a CPU."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Literal
 
@@ -24,6 +25,7 @@ _FEW_TOKENS = 8
 _MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too
 _TOLERATED_LOSS = 1.1  # with the usual tokens, for the sake of one token
 _WORTH_A_COPY = 1.25
+_LEAD = 1.25  # over dense, with one token
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Demand:
     tokens: int
     varies: Literal["fixed", "sequence", "batch", "generation"] = "fixed"
     rectified: bool = False  # its input comes from a ReLU
+    cached: bool = False  # the model is small enough to stay in the last-level cache
 
 
 def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> list[Offer]:
@@ -42,7 +45,7 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
     panels = [bidder.offer(format) for format in cpu_formats(cpu)]
     rows = [bidder.offer(format) for format in row_formats(cpu, options.threads or usable_cores())]
     switches = demand.rectified and demand.tokens == 1
-    rows = [offer for offer in rows if switches or not isinstance(offer.format, Switched)]
+    rows = [offer for offer in rows if switches or asked == offer.format.name or not isinstance(offer.format, Switched)]
     on_request = [offer for offer in rows if offer.answers(asked) and not any(o.answers(asked) for o in panels)]
     if not SINGLE_CALLS[demand.varies]:
         return panels + (rows if demand.tokens < _MANY_TOKENS else on_request)
@@ -71,7 +74,7 @@ class _Bidder:
         """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
         few = min((other for other in rows if not other.refusal), key=lambda other: other.other_seconds)
         dense = next(other for other in rows if _is_dense(other))
-        needed = self.demand.varies == "generation" or 2 * offer.other_seconds > dense.other_seconds
+        needed = self.demand.varies == "generation" or _LEAD * offer.other_seconds > dense.other_seconds
         if _is_dense(offer) or _is_dense(few) or not needed or offer.other_seconds < _WORTH_A_COPY * few.other_seconds:
             return offer
         most = 1
@@ -92,9 +95,8 @@ class _Bidder:
 
     def _seconds(self, format: Format, tokens: int) -> float:
         densities = _RECTIFIED_DENSITIES if self.demand.rectified and format.layout == "rows" else (1.0,)
-        return fmean(
-            predict_seconds(format, self.pattern, tokens, self.cpu, self.value_bytes, density) for density in densities
-        )
+        predict = partial(predict_seconds, format, self.pattern, tokens, self.cpu, self.value_bytes)
+        return fmean(predict(density, self.demand.cached) for density in densities)
 
 
 def _is_dense(offer: Offer) -> bool:

@@ -20,6 +20,7 @@ from sparsec.formats.rows.gathered import Gathered, Switched
 from sparsec.formats.sliced import Sliced
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.panels import LINE, PANEL, granule
+from sparsec.schedules.cpu.products.sliced import CHAINS, bundle_of
 from sparsec.schedules.cpu.products.tile import most_vectors
 from sparsec.schedules.cpu.rows.layer import TOKEN_BLOCK
 from sparsec.schedules.cpu.rows.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
@@ -27,7 +28,7 @@ from sparsec.sparsity.pattern import Pattern
 
 Work = Mapping[str, float]
 
-_CHAINS = 8  # independent sums that keep two multipliers with a latency of four busy
+_USABLE = 0.85  # of a cache, for the inputs
 _FEATURE_BYTES = 4 * PANEL
 
 
@@ -57,33 +58,37 @@ def count_work(
         return _row_work(format, pattern, tokens, cpu, value_bytes, input_density)
     if isinstance(format, Lookup):
         return _lookup_work(format, pattern, tokens, cpu, value_bytes, input_density)
-    size, walk = stored_bytes(format, pattern, value_bytes), _walk(format, pattern)
+    size = stored_bytes(format, pattern, value_bytes)
     full, rest = divmod(tokens, PANEL)
-    work: Counter[str] = Counter({"call": 1, "panel_byte": size, "byte_again": size * (math.ceil(tokens / PANEL) - 1)})
+    work: Counter[str] = Counter({"call": 1, "byte": size, "panel_byte": size * math.ceil(tokens / PANEL)})
     for count, width in ((full, PANEL), (bool(rest), math.ceil(rest / granule(cpu)) * granule(cpu))):
         if count:
-            work.update({kind: count * each for kind, each in _panel_work(walk, pattern, width, cpu).items()})
+            work.update({kind: count * each for kind, each in _panel_work(format, pattern, width, cpu).items()})
     return work
 
 
-def _panel_work(walk: Walk, pattern: Pattern, width: int, cpu: Cpu) -> Work:
+def _panel_work(format: Format, pattern: Pattern, width: int, cpu: Cpu) -> Work:
     vectors, lines = width // cpu.lanes, math.ceil(width / LINE)
+    walk = _walk(format, pattern)
+    rows = walk.rows * (bundle_of(format, vectors) if isinstance(format, Sliced) else 1)
     groups = math.ceil(vectors / most_vectors(cpu, walk.rows, walk.sharing))
     reach = max(min(walk.reach, pattern.columns - pattern.empty_columns), 1) * _FEATURE_BYTES
-    beyond_l1, beyond_l2 = (max(1 - size / reach, 0) for size in (cpu.l1_bytes, cpu.l2_bytes))
+    beyond_l1, beyond_l2 = (max(1 - size / reach, 0) for size in (cpu.l1_bytes * _USABLE, cpu.l2_bytes * _USABLE))
     bands = math.ceil(pattern.rows * 4 * _FEATURE_BYTES / cpu.l2_bytes)
+    fetched = groups * math.ceil(math.ceil(vectors / groups) * cpu.lanes / LINE)  # a group may end within a line
+    first_loads = min(pattern.columns * bands, walk.loads)
     return {
         "multiply": walk.multiplies * vectors,
-        "stall": walk.multiplies * vectors * max(_CHAINS * groups / (walk.rows * vectors) - 1, 0),
+        "stall": walk.multiplies * vectors * max(CHAINS * groups / (rows * vectors) - 1, 0),
         "wide_load" if cpu.lanes == 16 else "load": walk.loads * vectors,
         "weight": walk.multiplies * groups,
         "index": walk.indices * groups,
         "output_pass": walk.passes * lines,
         "loop": walk.loops * groups,
         "surprise": walk.surprises * groups,
-        "l2_line": walk.loads * lines * beyond_l1,
+        "l2_line": (walk.loads - first_loads) * fetched * beyond_l1,
         "l3_line": walk.loads * lines * beyond_l2,
-        "input_line": min(pattern.columns * bands, walk.loads) * lines,
+        "input_line": first_loads * lines,
         "output_line": pattern.rows * lines,
     }
 
@@ -100,7 +105,7 @@ def _dense(format: Dense, pattern: Pattern) -> Walk:
 
 def _csr(format: Csr, pattern: Pattern) -> Walk:
     count, rows = pattern.nonzeros, pattern.rows
-    return Walk(count, count, count, rows, rows, 1, 1, pattern.columns, surprises=rows - pattern.empty_rows)
+    return Walk(count, count, count, rows, rows, 1, 1, pattern.columns)
 
 
 def _sliced(format: Sliced, pattern: Pattern) -> Walk:
@@ -128,7 +133,7 @@ def _n_of_m(format: NOfM, pattern: Pattern) -> Walk:
 
 def _register_tiles(format: RegisterTiles, pattern: Pattern) -> Walk:
     loads, passes, height = format.loads(pattern), format.segments(pattern), format.height
-    surprises = passes * (height - 1) / height * (1 - pattern.live_density)
+    surprises = passes * (height - 2) * math.sqrt(1 - pattern.live_density)
     return Walk(format.values(pattern), loads, loads, passes, passes, height, height, format.tile, surprises)
 
 
@@ -167,9 +172,10 @@ def _row_work(format: RowFormat, pattern: Pattern, tokens: int, cpu: Cpu, value_
     expands = vectors * isinstance(format, BitmaskColumns)
     if tokens <= MOST_LISTED_TOKENS:
         read = 1 - (1 - density) ** tokens
-        columns = read * pattern.columns * format.bands(pattern.rows, pattern.rows * pattern.columns)
-        counts = {"byte": size, "expand": expands, "listed_multiply": vectors * tokens}
-        return common | {kind: read * count for kind, count in counts.items()} | {"listed_column": columns}
+        columns = pattern.columns * format.bands(pattern.rows, pattern.rows * pattern.columns)
+        counts = {"byte" if expands else "streamed_byte": size, "expand": expands, "listed_multiply": vectors}
+        counts |= {"further_token": vectors * (tokens - 1), "masked_column" if expands else "listed_column": columns}
+        return common | {kind: read * count for kind, count in counts.items()}
     blocks = math.ceil(tokens / TOKEN_BLOCK)
     counts = {"byte": size, "expand": expands, "staged_vector": vectors}
     return common | {kind: blocks * count for kind, count in counts.items()} | {"staged_multiply": vectors * tokens}

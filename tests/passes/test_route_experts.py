@@ -39,7 +39,7 @@ def feeds(*shapes):
 
 
 def experts_run(module, feed):
-    return sum(name.startswith("down") for kernel in module.time_kernels(feed) for name in kernel.layers)
+    return sum("down" in name for kernel in module.time_kernels(feed) for name in kernel.layers)
 
 
 @pytest.mark.parametrize(("route", "k"), [(top_gates, 2), (masked_gates, 1)])
@@ -67,3 +67,33 @@ def test_an_expert_whose_result_is_needed_elsewhere_runs_on_all_tokens():
     routed = {layer.name for layer in module.layers if ROUTED in layer.reason}
     assert {"down1", "gate3"} <= routed
     assert not {"down0", "gate0"} & routed
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"activation_type": "relu"},
+        {"activation_type": "gelu", "normalize_routing_weights": 1},
+        {
+            "activation_type": "swiglu",
+            "swiglu_fusion": 1,
+            "swiglu_limit": 1.0,
+            "activation_alpha": 1.7,
+            "activation_beta": 1.0,
+        },
+    ],
+    ids=lambda attributes: attributes["activation_type"],
+)
+def test_onnxruntimes_operator(attributes):
+    g, width = Graph(), HIDDEN * (1 + ("swiglu_fusion" in attributes))
+    up, down = (
+        np.stack([g.weight(inputs, outputs, 0.7).T for _ in range(EXPERTS)])
+        for inputs, outputs in ((FEATURES, width), (HIDDEN, FEATURES))
+    )
+    x, scores = g.input("x", ["tokens", FEATURES]), g.input("scores", ["tokens", EXPERTS])
+    parameters = (up, g.random(EXPERTS, width), down, g.random(EXPERTS, FEATURES))
+    model = g.model(g.op("MoE", x, scores, *parameters, name="moe", domain="com.microsoft", k=2, **attributes))
+    one, many = ({"x": g.random(count, FEATURES), "scores": g.random(count, EXPERTS)} for count in (1, 30))
+    many["scores"][0] = 1  # a tie
+    module = assert_matches_onnxruntime(model, one, many)
+    assert experts_run(module, one) == 2

@@ -17,6 +17,8 @@ class DenseColumns(RowFormat):
 
     array_names = ("cuts", "values")
 
+    tallest: int = 256
+
     @property
     def name(self) -> str:
         return "dense"

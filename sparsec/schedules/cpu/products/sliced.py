@@ -8,7 +8,20 @@ from sparsec.formats.sliced import Sliced
 from sparsec.schedules.cpu.panels import LINE, PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import Tile, most_vectors, weight
-from sparsec.schedules.tir import Expr, Index, Pointer, Register, index, let, loop, prefetch, remainder, splat, view, when
+from sparsec.schedules.tir import (
+    Expr,
+    Index,
+    Pointer,
+    Register,
+    index,
+    let,
+    loop,
+    prefetch,
+    remainder,
+    splat,
+    view,
+    when,
+)
 
 CHAINS = 8  # independent sums that keep two multipliers with a latency of four busy
 

@@ -11,7 +11,7 @@ from sparsec.schedules.cpu.rows.band import Band, band_routine
 from sparsec.schedules.cpu.rows.columns import Column
 from sparsec.schedules.tir import Expr, Pointer, Register, divide, let, loop, remainder, scratch, smaller, splat, when
 
-_DEPTH = 64  # inputs that are expanded at a time
+_DEPTH = 128  # inputs that are expanded at a time
 _TOKENS = 6
 
 
