@@ -59,7 +59,7 @@ def planning_passes(
         ),
         relax.transform.CanonicalizeBindings(),
         fuse_epilogues(options),
-        remove_dead(),
+        remove_dead(8 if isinstance(device, Gpu) else 1),  # a GPU loads rows in chunks of 16 bytes
         remove_channels(),
         simplify_convolutions(),
         narrow_weights(options),

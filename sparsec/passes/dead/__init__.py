@@ -7,10 +7,12 @@ from sparsec.passes.dead.neurons import remove_neurons
 from sparsec.passes.graph import Graph, graph_pass
 
 
-def remove_dead() -> tvm.transform.Pass:
+def remove_dead(multiple: int = 1) -> tvm.transform.Pass:
+    """The neurons that remain are a multiple of this, if the layer has that many."""
+
     def rewrite(graph: Graph) -> None:
         # One removal can empty more rows of the next layer, and more columns of the one before.
-        while sum(remove_neurons(graph, var) or remove_heads(graph, var) for var in graph):
+        while sum(remove_neurons(graph, var, multiple) or remove_heads(graph, var) for var in graph):
             pass
 
     return graph_pass("RemoveDead", rewrite)

@@ -9,7 +9,7 @@ from sparsec.passes.graph import Graph, Var
 from sparsec.sparsity.pattern import find_pattern
 
 
-def remove_neurons(graph: Graph, var: Var) -> bool:
+def remove_neurons(graph: Graph, var: Var, multiple: int) -> bool:
     consumers = find_consumers(graph, var)
     producer = find_producer(graph, var, list(consumers)) if consumers else None
     if not producer or not producer.var.same_as(var):
@@ -23,6 +23,7 @@ def remove_neurons(graph: Graph, var: Var) -> bool:
     grain = math.lcm(*heights, *(find_pattern(layer.weight).grain[1] for layer in consumers.values()))
     kept = np.repeat(np.logical_or.reduceat(~dead, np.arange(0, len(dead), grain)), grain)[: len(dead)]
     kept[:grain] |= not kept.any()
+    kept[np.flatnonzero(~kept)[: -kept.sum() % multiple]] = True
     if kept.all():
         return False
     feed(graph, consumers, producer.keeping(graph, kept, "neurons"), kept, constants, "neurons")
