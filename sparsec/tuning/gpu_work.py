@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sparsec.formats.gpu import Blocks, Csr, Load, TwoOfFour
 from sparsec.formats.gpu.csr import SEGMENTS
+from sparsec.formats.gpu.dense import CHUNK_BYTES
 from sparsec.schedules.cuda import direct, warp_rows
 from sparsec.schedules.cuda.csr import Subwarps
 from sparsec.schedules.cuda.schedule import Schedule
@@ -38,7 +39,9 @@ def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, fl
     stretch = math.ceil(panels * bands / places) * places / max(panels * bands, 1)
     products = load.slots * panels * tokens
     on_cores = isinstance(schedule, TensorCores)
-    copies = isinstance(schedule, Subwarps) or (on_cores and problem.gathered)
+    copies = isinstance(schedule, Subwarps) or (
+        on_cores and (problem.gathered or problem.inputs * item % CHUNK_BYTES > 0)
+    )
     activations = problem.tokens * (problem.outputs + problem.inputs * (1 + 2 * copies))
     # Tensor cores use each input that they load for a whole tile of rows, and the other kernels for one product.
     input_reads = products * item / (rows if on_cores else 1)

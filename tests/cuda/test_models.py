@@ -8,14 +8,11 @@ import pytest
 import sparsec
 from tests.cuda import models
 from tests.graphs import Graph, assert_matches_onnxruntime
+from tests.networks import kernels, split_heads
 
 
 def check(model, *feeds, **options):
     return assert_matches_onnxruntime(model, *feeds, **{"target": "cuda", "arch": "sm_90", **options})
-
-
-def kernels_of(module, feed):
-    return [kernel.symbol.rpartition("_")[0] for kernel in module.time_kernels(feed)]
 
 
 @pytest.mark.parametrize("format", ["dense", "csr"])
@@ -24,14 +21,14 @@ def test_bert(emulator, format):
     module = check(model, inputs(1, 1), inputs(2, 35), format=format)
     assert {layer.format for layer in module.layers} == {format}
     assert module.layers[-1].fused == ("bias", "residual", "layer_norm")
-    kernels = kernels_of(module, inputs(1, 3))
-    assert (kernels.count("attention"), kernels.count(format)) == (2, 8)  # query, key and value are one
+    called = kernels(module, inputs(1, 3))
+    assert (called.count("attention"), called.count(format)) == (2, 8)  # query, key and value are one
 
 
 def test_bert_unfused(emulator):
     model, inputs = models.bert(layers=1)
     module = check(model, inputs(2, 5), fuse=False, input_shapes={"ids": (2, 5), "mask": (2, 5)})
-    assert {"softmax", "matmul"} <= set(kernels_of(module, inputs(2, 5)))
+    assert {"softmax", "matmul"} <= set(kernels(module, inputs(2, 5)))
 
 
 @pytest.mark.parametrize("format", ["dense", "csr"])
@@ -45,7 +42,7 @@ def test_cnn(emulator, format):
 def test_two_of_four_stack_stays_in_fp16(emulator, arch, tmp_path):
     model, inputs = models.two_of_four_stack()
     module = check(model, inputs(3), inputs(130), arch=arch, format="2:4", tolerance=3e-3, dump_ir=tmp_path)
-    assert kernels_of(module, inputs(3)) == ["nm2_4"] * 2
+    assert kernels(module, inputs(3)) == ["nm2_4"] * 2
     signatures = re.findall(r"__global__.*", next(tmp_path.rglob("kernels.cu")).read_text())
     assert not any(re.search(r"float\* __restrict__ (activations|result)", line) for line in signatures)
 
@@ -84,7 +81,7 @@ def test_attention_with_grouped_heads_and_a_causal_mask(emulator, size, value_si
     shapes = {"q": (2, 4, 17, size), "k": (2, 2, 33, size), "v": (2, 2, 33, value_size)}
     model = g.model(g.op("Attention", *(g.input(name, shape) for name, shape in shapes.items()), is_causal=1))
     feed = {name: g.random(*shape) for name, shape in shapes.items()}
-    assert "attention" in kernels_of(check(model, feed), feed)
+    assert "attention" in kernels(check(model, feed), feed)
 
 
 def test_attention_past_a_whole_step_of_masked_keys(emulator):
@@ -95,6 +92,22 @@ def test_attention_past_a_whole_step_of_masked_keys(emulator):
     mask[0, :35], mask[1] = -np.inf, np.finfo(np.float32).min
     feed = {"q": g.random(1, 2, 3, 8), "k": g.random(1, 2, 8, 40), "v": g.random(1, 2, 40, 8), "mask": mask}
     check(g.model(g.op("MatMul", g.op("Softmax", scores), v)), feed)
+
+
+def test_attention_rotates_its_query_and_key(emulator):
+    g = Graph()
+    x, cos, sin = g.input("x", [2, 5, 16]), g.input("cos", [5, 8]), g.input("sin", [5, 8])
+
+    def rotated(heads):
+        first, second = g.op("Split", heads, axis=-1, num_outputs=2, outputs=2)
+        turned = g.op("Concat", g.op("Neg", second), first, axis=-1)
+        return g.op("Add", g.op("Mul", heads, cos), g.op("Mul", turned, sin))
+
+    q, k, v = (split_heads(g, g.linear(x, 16, 16, 0), 2, 8) for _ in range(3))
+    scores = g.op("MatMul", rotated(q), g.op("Transpose", rotated(k), perm=(0, 1, 3, 2)))
+    feed = {"x": g.random(2, 5, 16), "cos": g.random(5, 8), "sin": g.random(5, 8)}
+    module = check(g.model(g.op("MatMul", g.op("Softmax", scores), v)), feed)
+    assert "concat" not in kernels(module, feed)
 
 
 def test_compile_verifies_where_the_module_can_run(emulator, recwarn):

@@ -1,6 +1,7 @@
 """What NVIDIA's own compiler makes of the kernels, and what a user with no GPU sees."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -96,4 +97,10 @@ def test_an_old_nvcc_is_refused(tmp_path, monkeypatch, release, message):
     program.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(sparsec.ToolchainError, match=message):
+        sparsec.compile(models.two_of_four_stack(16, 1)[0], "cuda")
+
+
+def test_a_missing_nvcc_is_named(monkeypatch):
+    monkeypatch.setattr(nvcc, "shutil", SimpleNamespace(which=lambda _: None))
+    with pytest.raises(sparsec.ToolchainError, match="needs nvcc"):
         sparsec.compile(models.two_of_four_stack(16, 1)[0], "cuda")

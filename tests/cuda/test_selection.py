@@ -51,3 +51,11 @@ def test_a_dynamic_size_gets_schedules_for_few_and_many_tokens():
     (few, limit), *_, (many, _) = planned("unstructured 0.99", "tokens", format="csr").format.dispatch
     assert (few.family, many.family) == ("rows", "subwarps")
     assert 1 <= limit < 1024
+
+
+def test_dead_neurons_go_in_whole_chunks():
+    g = Graph()
+    weight = g.weight(16, 32, 0)
+    weight[:, 1:32:3] = 0
+    y = g.op("MatMul", g.op("Relu", g.op("MatMul", g.input("x", [4, 16]), weight)), g.weight(32, 8, 0))
+    assert [plan.pattern.rows for plan in compiler.plan(g.model(y), Options(target="cuda")).layers] == [24, 8]

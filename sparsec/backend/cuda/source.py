@@ -38,7 +38,7 @@ def _helpers(kernels: str) -> str:
     first, *paragraphs = Path(__file__).with_name("ptx.cuh").read_text().strip().split("\n\n")
     called, needed = set(re.findall(r"sparsec_\w+", kernels)), []
     for paragraph in reversed(paragraphs):
-        if called & set(re.findall(r"SPARSEC_INLINE [\w ]+ (sparsec_\w+)", paragraph)) or "#define" in paragraph:
+        if called & set(re.findall(r"SPARSEC_INLINE [\w ]+ (sparsec_\w+)", paragraph)) or "#define max" in paragraph:
             called.update(re.findall(r"sparsec_\w+", paragraph))
             needed.append(paragraph)
     return "\n\n".join([first, *reversed(needed)])

@@ -45,7 +45,7 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
     if isinstance(stored, Csr | DenseRows):
         whole_rows = not (isinstance(stored, Csr) and stored.split)
         few: list[Schedule] = [WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)]
-        simple = (few if groups is None else [Direct(stored)]) if whole_rows else []
+        simple: list[Schedule] = (few if groups is None else [Direct(stored)]) if whole_rows else []
         return [Subwarps(stored), *simple] if isinstance(stored, Csr) and groups in (None, 1) else simple
     assert isinstance(stored, Fragments)
     if groups not in (None, 1):

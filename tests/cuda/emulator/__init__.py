@@ -99,6 +99,9 @@ def for_cpu(source: str) -> str:
         lambda m: f"{m[1]}* {m[2]} = ({m[1]}*)emu_static_shared({next(numbers)}, {m[3]} * sizeof({m[1]}));",
         source,
     )
+    source = source.replace("\\\n", "")
+    for line, name, text in re.findall(r"(#define (SPARSEC_SUM\w+) (.*))", source):
+        source = source.replace(line, "").replace(name, text)
     instructions = set()
     source = _ASSEMBLY.sub(lambda match: _call(match, instructions), source)
     declarations = "".join(f'extern "C" void {name}(Operand*);\n' for name in sorted(instructions))
