@@ -109,7 +109,8 @@ def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, .
             assert not side
             # A thread that has a whole panel normalises it while it is still in cache.
             threads = thread_count()
-            by_panel = tirx.any(remainder(panels, threads) == 0, panels >= 8 * threads)
+            shares_evenly = remainder(tokens, threads * PANEL) == 0  # a narrow last panel would leave a thread idle
+            by_panel = tirx.any(threads == 1, shares_evenly, panels >= 8 * threads)
             parts = let(tirx.Select(by_panel, index(1), bands))
             with parallel(panels * parts) as task:
                 panel, first = let(divide(task, parts)), let(remainder(task, parts))
