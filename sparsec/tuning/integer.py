@@ -16,10 +16,17 @@ from sparsec.sparsity.pattern import Pattern, find_pattern
 from sparsec.tuning.choice import asked_format
 from sparsec.tuning.linear import SINGLE_CALLS, Demand, linear_offers
 
-# Nanoseconds for a vector: of one multiplication whose operands are in registers, by instruction; and of the rest.
-_MULTIPLY = {"vnni": 0.2, "pmadd": 0.25, "sdot": 0.2, "smull": 0.9, "portable": 3.0}
-_LOAD, _INTERLEAVE, _SUMS_PASS, _QUANTISE, _FINISH = 0.12, 0.36, 0.7, 1.0, 0.8
-_WORD, _SEGMENT, _BYTE, _CALL = 0.1, 2.0, 0.03, 600.0
+# Nanoseconds for one word times one vector: dense, in blocks and gathered. Those of pmadd, and the prices below, were
+# measured on Zen 3. The others count the instructions on the busiest port.
+_MULTIPLY = {
+    "pmadd": (0.3, 0.32, 0.5),
+    "vnni": (0.19, 0.34, 0.72),
+    "sdot": (0.2, 0.3, 0.6),
+    "smull": (0.9, 0.95, 1.2),
+    "portable": (3.0, 3.0, 3.3),
+}
+_SUMS_PASS, _QUANTISE, _FINISH = 0.5, 1.0, 0.8  # for a vector
+_WORD, _SEGMENT, _BYTE, _CALL = 0.05, 2.0, 0.03, 600.0
 
 
 def integer_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> list[Offer]:
@@ -60,9 +67,8 @@ def integer_seconds(format: Integer, pattern: Pattern, tokens: int, cpu: Cpu) ->
     """Quantising the input and finishing the sums included."""
     granule = 4 * cpu.lanes if format.gathered else cpu.lanes if isinstance(format, IntegerDense) else 16
     vectors, panels = math.ceil(max(tokens, 1) / granule) * granule / cpu.lanes, math.ceil(tokens / PANEL)
-    multiply = _MULTIPLY[dot_for(cpu).name]
-    if not isinstance(format, IntegerDense):
-        multiply += _LOAD + format.gathered * _INTERLEAVE * max(cpu.lanes / 8, 1) ** 0.5
+    dense, blocks, gathered = _MULTIPLY[dot_for(cpu).name]
+    multiply = gathered if format.gathered else dense if isinstance(format, IntegerDense) else blocks
     words, segments = format.words(pattern), format.segments(pattern)
     for_each_vector = words * multiply + segments * _SUMS_PASS + pattern.columns * _QUANTISE + pattern.rows * _FINISH
     for_each_panel = words * _WORD + segments * _SEGMENT

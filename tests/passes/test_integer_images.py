@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.quantised_graphs import QuantisedGraph, assert_matches, grid
+from tests.quantised_graphs import QuantisedGraph, assert_matches, grid, kernels_of
 
 SHAPES = {
     "pointwise": ((1, 1), {}),
@@ -13,10 +13,6 @@ SHAPES = {
     "grouped": ((3, 3), {"group": 2, "strides": [1, 3]}),
     "depthwise": ((3, 3), {"group": 6, "pads": [1] * 4}),
 }
-
-
-def kernels_of(module, feed):
-    return [kernel.symbol.rpartition("_")[0] for kernel in module.time_kernels(feed)]
 
 
 @pytest.mark.parametrize("format", ["dense", "bsr", "sell"])

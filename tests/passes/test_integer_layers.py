@@ -2,11 +2,7 @@ import numpy as np
 import pytest
 
 import sparsec
-from tests.quantised_graphs import QuantisedGraph, assert_matches
-
-
-def kernels_of(module, feed):
-    return [kernel.symbol.rpartition("_")[0] for kernel in module.time_kernels(feed)]
+from tests.quantised_graphs import QuantisedGraph, assert_matches, kernels_of
 
 
 @pytest.mark.parametrize(
@@ -57,3 +53,11 @@ def test_ties_round_to_even():
     for output in (g.op("MatMul", x, unit), x):
         (got,) = sparsec.compile(g.model(output), verify=False).run(None, {"x": halves})
         np.testing.assert_allclose(got, right, rtol=1e-6)
+
+
+def test_the_tuner_measures_integer_formats():
+    g = QuantisedGraph()
+    model = g.model(g.dynamic_linear(g.input("x", (64, 128)), 128, 128, block=4))
+    (layer,) = assert_matches(model, {"x": g.random(64, 128)}, tune=True).layers
+    assert layer.format.endswith("-int8")
+    assert "measured" in layer.reason

@@ -5,6 +5,7 @@ import pytest
 import sparsec
 from sparsec.errors import SparsecWarning
 from tests.graphs import Graph
+from tests.images import conv
 
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -59,3 +60,12 @@ def test_a_half_precision_file_stays_narrow_and_sums_in_fp32(kind, tmp_path):
     module = sparsec.compile(g.model(y), verify=False)
     assert (module.run(None, {"ids": np.array([0, 99])})[0] == 4096).all()
     assert weight_bytes(module, tmp_path) < 1.05 * (table.nbytes + weight.nbytes)
+
+
+@pytest.mark.parametrize("kind", ["fp16", "int8"])
+def test_tables_and_convolutions_are_narrowed_too(kind, tmp_path):
+    g = Graph()
+    image = g.op("Reshape", g.op("Gather", g.random(500, 128), g.input("ids", (16,), "int64")), [1, 128, 4, 4])
+    with pytest.warns(SparsecWarning, match=r"changes the outputs by up to 0\.0"):
+        module = sparsec.compile(g.model(conv(g, image, 128, 64, 3, sparsity=0)), weights=kind)
+    assert weight_bytes(module, tmp_path) < (0.35 if kind == "int8" else 0.6) * 4 * (500 * 128 + 128 * 64 * 9)
