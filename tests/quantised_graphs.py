@@ -55,12 +55,8 @@ class QuantisedGraph(Graph):
         return self.op("Conv", x, weight, self.random(outputs, scale=0.3), **attributes)
 
 
-def kernels_of(module, feed):
-    return [kernel.symbol.rpartition("_")[0] for kernel in module.time_kernels(feed)]
-
-
 def assert_matches(model, *feeds, step=0.0, tolerance=2e-5, **options):
-    """Return the module. A value on the edge between two levels may fall on either side: one in 100 may be a `step` out."""
+    """Return the module. A value on the edge of two levels may fall either way, so one in 100 may be a `step` out."""
     assert feeds
     module, reference = sparsec.compile(model, **{"verify": False, **options}), Reference(read_model(model))
     for inputs in feeds:

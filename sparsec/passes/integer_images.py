@@ -72,11 +72,12 @@ class _Lowering:
     def run(self) -> None:
         graph, variables = self._graph, list(self._graph)
         for done, var in enumerate(variables):
+            result = None
             if (layer := graph.spec(var, IntegerConvolution)) and isinstance(layer.format, Unfolded):
                 progress.report("packing weights", done, len(variables))
                 result = self._convolve(var, layer, layer.format)
-            else:
-                result = self._pool(var) if graph.operator(var) in ("nn.max_pool1d", "nn.max_pool2d") else None
+            elif graph.operator(var) in ("nn.max_pool1d", "nn.max_pool2d"):
+                result = self._pool(var)
             if result:
                 self._planes[var] = result
                 kernel = planes.from_planes_kernel(ir.dtype_of(result.tensor), self._cpu.lanes)
@@ -172,7 +173,7 @@ class _Lowering:
 def _counts(image: relax.Expr) -> tuple[Size, Size]:
     """Of its planes, and of the pixels in each."""
     shape = ir.shape_of(image)
-    return simplified(shape[0] * shape[1]), simplified(math.prod(shape[2:]))
+    return simplified(math.prod(shape[:2])), simplified(math.prod(shape[2:]))
 
 
 def _plane_type(image: relax.Expr, dtype: str) -> relax.Type:

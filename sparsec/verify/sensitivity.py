@@ -32,4 +32,4 @@ def excusable_rms(source: Source, feeds: Feeds, name: str, want: np.ndarray) -> 
         return 0.0
     finite = np.isfinite(moved) & np.isfinite(want)
     ours, theirs = moved[finite].astype(np.float64), want[finite].astype(np.float64)
-    return min(_MARGIN * float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1e-30)), _MOST_EXCUSED)
+    return min(_MARGIN * float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) + 1e-30)), _MOST_EXCUSED)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.quantised_graphs import QuantisedGraph, assert_matches, grid, kernels_of
+from tests.networks import kernels
+from tests.quantised_graphs import QuantisedGraph, assert_matches, grid
 
 SHAPES = {
     "pointwise": ((1, 1), {}),
@@ -46,8 +47,8 @@ def test_a_residual_block_stays_in_bytes():
     module = assert_matches(g.model(g.rounded(g.op("Add", outer, pooled), 0.0171, 0)), feed, step=0.04)
     assert [layer.format for layer in module.layers[1:]] == ["bsr1x4-int8"] * 2
     assert module.layers[2].fused == ("bias", "rescale", "requantise", "residual", "requantise")
-    kernels = kernels_of(module, feed)
-    assert (kernels.count("to_planes"), kernels.count("from_planes"), kernels.count("max_pool_planes")) == (1, 1, 1)
+    names = kernels(module, feed)
+    assert (names.count("to_planes"), names.count("from_planes"), names.count("max_pool_planes")) == (1, 1, 1)
 
 
 def test_an_fp32_residual_and_no_fusion():
@@ -84,4 +85,4 @@ def test_conv_integer_exactly_and_with_dynamic_quantisation():
     sums = g.op("Cast", g.op("ConvInteger", levels, stored, zero, np.array(228, np.uint8), pads=[1] * 4), to=1)
     model = g.model((exact, "int32"), g.op("Mul", sums, g.op("Mul", scale, 0.01)))
     feed = {"b": g.rng.integers(180, 256, (2, 40, 5, 5), np.uint8), "x": g.random(2, 40, 15, 15)}
-    assert "fit_grid" in kernels_of(assert_matches(model, feed), feed)
+    assert "fit_grid" in kernels(assert_matches(model, feed), feed)

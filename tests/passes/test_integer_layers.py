@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import sparsec
-from tests.quantised_graphs import QuantisedGraph, assert_matches, kernels_of
+from tests.networks import kernels
+from tests.quantised_graphs import QuantisedGraph, assert_matches
 
 
 @pytest.mark.parametrize(
@@ -22,8 +23,8 @@ def test_layers_with_one_input_quantise_it_once_even_when_gated():
     g = QuantisedGraph()
     x, feed = g.op("DynamicQuantizeLinear", g.input("x", (64, 96)), outputs=3), {"x": g.random(64, 96)}
     gate, up, other = (g.dynamic_linear(x, 96, 80, block=4) for _ in range(3))
-    kernels = kernels_of(assert_matches(g.model(g.op("Mul", g.op("Relu", gate), up), other), feed), feed)
-    assert (kernels.count("quantise_panels"), kernels.count("bsr1x4_int8_layer")) == (1, 2)
+    names = kernels(assert_matches(g.model(g.op("Mul", g.op("Relu", gate), up), other), feed), feed)
+    assert (names.count("quantise_panels"), names.count("bsr1x4_int8_layer")) == (1, 2)
 
 
 def test_a_rounding_is_kept_only_if_something_else_reads_it():
@@ -61,3 +62,14 @@ def test_the_tuner_measures_integer_formats():
     (layer,) = assert_matches(model, {"x": g.random(64, 128)}, tune=True).layers
     assert layer.format.endswith("-int8")
     assert "measured" in layer.reason
+
+
+@pytest.mark.parametrize("format", ["dense-int8", "bsr1x4-int8", "sell-int8"])
+def test_tiny_layers_empty_weights_and_no_tokens(format):
+    g = QuantisedGraph()
+    shapes = ((1, 1, 0), (3, 17, 0.5), (5, 2, 1))
+    outputs = [g.dynamic_linear(g.input(f"x{k}", ("n", k)), k, n, sparsity=sparsity) for k, n, sparsity in shapes]
+    feeds = [{f"x{k}": g.random(tokens, k) for k, _, _ in shapes} for tokens in (1, 65, 0)]
+    module = assert_matches(g.model(*outputs), *feeds[:2], format=format)
+    assert {layer.format for layer in module.layers} == {format}
+    assert [output.shape for output in module.run(None, feeds[2])] == [(0, 1), (0, 17), (0, 2)]

@@ -37,7 +37,7 @@ def neighbour_words(levels: scipy.sparse.csr_array, saturating: bool) -> Words:
     left = np.zeros((np.count_nonzero(opens), WORD), np.int16)
     left[np.cumsum(opens) - 1, columns % WORD] = levels.data
     rows, columns = rows[opens], columns[opens] // WORD * WORD
-    parts = []
+    parts: list[tuple[np.ndarray, ...]] = []
     while not parts or len(left):
         held = holdable(left, saturating)
         parts.append((rows, columns, held))

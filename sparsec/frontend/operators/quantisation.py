@@ -28,7 +28,7 @@ _UNSUPPORTED = {
 @operator("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(node: Node) -> Value:
     dtype = node.dtype(2) if node.has(2) else dtype_named(node.attribute("output_dtype", 0) or 2)
-    return quantise(node, node.value(0), *given(node, 1, 2), dtype, **_granularity(node))
+    return quantise(node, node.value(0), dtype, *given(node, 1, 2), **_granularity(node))
 
 
 @operator("DequantizeLinear")

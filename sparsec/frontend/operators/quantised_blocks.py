@@ -44,7 +44,8 @@ def gather_block_quantized(node: Node) -> Value:
         bits = _bits(node)
         stored = _unpacked(stored, bits)
         zero = np.array(1 << bits - 1) if zero is None else _unpacked(zero, bits)[..., : scale.shape[-1]]
-    table = dequantise(node, stored, scale, zero, node.attribute("quantize_axis", 1), node.attribute("block_size", 128))
+    axis, block = node.attribute("quantize_axis", 1), node.attribute("block_size", 128)
+    table = dequantise(node, stored, scale, zero, axis=axis, block=block)
     return gathered(node, table, node.attribute("gather_axis", 0))
 
 

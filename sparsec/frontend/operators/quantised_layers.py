@@ -40,7 +40,7 @@ def _general_product(node: Node, left: Value, right: Value, inputs: tuple[int, i
 @operator("QLinearMatMul")
 def qlinear_matmul(node: Node) -> Value:
     left, right = dequantise(node, *given(node, 0, 1, 2), axis=-2), dequantise(node, *given(node, 3, 4, 5), axis=-1)
-    return quantise(node, multiply(node, left, right, (0, 3)), *given(node, 6, 7), node.dtype(7), axis=-2)
+    return quantise(node, multiply(node, left, right, (0, 3)), node.dtype(7), *given(node, 6, 7), axis=-2)
 
 
 @operator("QGemm", domain=MICROSOFT)
@@ -50,7 +50,7 @@ def qgemm(node: Node) -> Value:
     result = _general_product(node, left, right, (0, 3))
     if node.has(6):
         result = graph.apply("add", result, scaled(graph, _real_bias(node, 6), node.attribute("alpha", 1.0)))
-    return quantise(node, result, *given(node, 7, 8), node.dtype(8)) if node.has(7) else result
+    return quantise(node, result, node.dtype(8), *given(node, 7, 8)) if node.has(7) else result
 
 
 @operator("QLinearConv")
@@ -61,7 +61,7 @@ def qlinear_conv(node: Node) -> Value:
     result = convolve(node, image, kernel, 3)
     if node.has(8):
         result = with_bias(replace(node, inputs=[_real_bias(node, 8)]), result, 0)
-    return quantise(node, result, *given(node, 6, 7), node.dtype(7))
+    return quantise(node, result, node.dtype(7), *given(node, 6, 7))
 
 
 def check_channels_first(node: Node) -> None:
@@ -132,7 +132,7 @@ def quantised_attention(node: Node) -> Value:
     return attend_projected(node, projected, node.optional(5), node.optional(8))
 
 
-def _rescaled_sums(node: Node, levels: Value, scale: Value, zero: Value, weight: tuple[int, int, int]) -> Value:
+def _rescaled_sums(node: Node, levels: Value, scale: Value, zero: Value, *, weight: tuple[int, int, int]) -> Value:
     """A quantised tensor times the weight whose levels, scale and zero-point are the inputs of these indices."""
     stored, weight_zero = given(node, weight[0], weight[2])
     sums = Sums(replace(node, inputs=[levels, stored, zero, weight_zero]), dtype="float32")

@@ -51,4 +51,4 @@ def _wrap(node: Node, plain: list[Value], operands: Sequence[int], output: int) 
     result = node.scope.convert(replace(node, proto=proto, opset=node.attribute("opset", NEWEST_OPSET), inputs=inputs))
     first = node.inputs[operands[0]]
     dtype = first.dtype if isinstance(first, Levels) else node.dtype(operands[0])
-    return quantise(node, result[0], *given(node, output, output + 1), dtype)
+    return quantise(node, result[0], dtype, *given(node, output, output + 1))

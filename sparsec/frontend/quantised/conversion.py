@@ -17,7 +17,9 @@ def given(node: Node, *indices: int) -> list[Value]:
     return [node.inputs[index] if node.has(index) else None for index in indices]
 
 
-def quantise(node: Node, value: Value, scale: Value, zero: Value, dtype: str, axis: int = 1, block: int = 0) -> Value:
+def quantise(
+    node: Node, value: Value, dtype: str, scale: Value, zero: Value, *, axis: int = 1, block: int = 0
+) -> Value:
     graph = node.graph
     value = graph.cast(value, "float32")
     if "int" not in dtype or not (dtype in DTYPES or is_constant(value)):
@@ -30,7 +32,7 @@ def quantise(node: Node, value: Value, scale: Value, zero: Value, dtype: str, ax
     return graph.cast(to_levels(graph, value, scale, zero, dtype), dtype)
 
 
-def dequantise(node: Node, value: Value, scale: Value, zero: Value, axis: int = 1, block: int = 0) -> Value:
+def dequantise(node: Node, value: Value, scale: Value, zero: Value, *, axis: int = 1, block: int = 0) -> Value:
     graph = node.graph
     if isinstance(value, Levels) and value.has_zero(zero) and single(value.factor_of(scale)) == 1:
         return value.real

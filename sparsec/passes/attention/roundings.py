@@ -11,7 +11,8 @@ from sparsec.passes.graph import Graph, Var
 def split_roundings(graph: Graph, scores: Scores, softmax: Var, product: Var) -> tuple[Scores, ScoreGrids] | None:
     """The other steps, and the grids. None if scores are rounded between two masks, which the kernel has as one."""
     masks = [at for at, step in enumerate(scores.steps) if step.kind not in ("scale", "round")]
-    before, after = [], []
+    before: list[Grid] = []
+    after: list[Grid] = []
     for at, step in enumerate(scores.steps):
         if step.grid:
             if masks and masks[0] < at < masks[-1]:

@@ -17,6 +17,12 @@ def load_weights(values: Pointer, at: Index, lanes: int, cpu: Cpu) -> Expr:
 
     if dtype == "uint16":
         return tirx.reinterpret(f"float32{suffix}", stored.astype(f"uint32{suffix}") << bits(16))
+    if dtype == "float16" and lanes == 1 and "f16c" in cpu.features:
+        # LLVM would insert a lone half into some live register, and so make it wait for that register's value.
+        several = tirx.call_llvm_pure_intrin(
+            "float32x4", "llvm.arithmetic.fence", values.load(at, 4).astype("float32x4")
+        )
+        return tirx.Shuffle([let(several)], [0])
     if dtype != "float16" or {"f16c", "asimd"} & set(cpu.features):
         return stored.astype(f"float32{suffix}")
     # Without the instruction, LLVM would call a library function for each value.
