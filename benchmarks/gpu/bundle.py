@@ -55,8 +55,8 @@ def all_models() -> Iterator[Model]:
         ("tiny CNN", models.cnn(), (3,), {}),
         ("tiny CNN in CSR", models.cnn(), (3,), {"format": "csr"}),
         ("other operators", models.other_operators(), (5,), {}),
-        ("one layer of BERT-base", models.bert(768, 12, 1), (8, 128), {}),
-        ("2:4 stack", models.two_of_four_stack(1024), (1024,), {}),
+        ("one layer of BERT-base", models.bert(768, 12, 1), (8, 128), {"input_shapes": {"ids": (8, 128)}}),
+        ("2:4 stack", models.two_of_four_stack(1024), (1024,), {"input_shapes": {"x": (1024, 1024)}}),
     ):
         yield name, model, inputs(*sizes), options
 
@@ -82,11 +82,12 @@ def _model_job(
     print(name, file=sys.stderr)
     module = sparsec.compile(model, "cuda", arch, verify=False, **options)
     module.save(folder / stem)
-    onnx.save(model, folder / f"{stem}.onnx")
     inputs = {f"input{at}": feed[port.name] for at, port in enumerate(module.get_inputs())}
     outputs = {f"output{at}": array for at, array in enumerate(onnxruntime_outputs(model, feed))}
-    np.savez(folder / f"{stem}.npz", **inputs, **outputs)
-    files = {"module": stem, "onnx": f"{stem}.onnx", "arrays": f"{stem}.npz"}
+    np.savez_compressed(
+        folder / f"{stem}.npz", onnx=np.frombuffer(model.SerializeToString(), np.uint8), **inputs, **outputs
+    )
+    files = {"module": stem, "arrays": f"{stem}.npz"}
     half = any(array.dtype == np.float16 for array in outputs.values())
     return {"kind": "model", "name": name, **files, "tolerance": 1e-2 if half else 1e-3}
 

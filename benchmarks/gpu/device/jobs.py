@@ -66,6 +66,7 @@ def model(folder: Path, job: Record, repeats: int) -> Iterator[Record]:
     with np.load(folder / job["arrays"]) as arrays:
         feed = {port.name: arrays[f"input{at}"] for at, port in enumerate(module.get_inputs())}
         expected = [arrays[f"output{at}"] for at in range(len(module.get_outputs()))]
+        original = arrays["onnx"].tobytes()
 
     def checked(way: str, outputs: list[Any]) -> Record:
         error = max(relative_error(np.asarray(got), right) for got, right in zip(outputs, expected, strict=True))
@@ -76,17 +77,17 @@ def model(folder: Path, job: Record, repeats: int) -> Iterator[Record]:
     yield checked("graph", module.run(None, feed)) | {"seconds": seconds}
     if torch:
         yield checked("dlpack", [torch.from_dlpack(each).cpu() for each in module.run(None, _on_gpu(torch, feed))])
-    yield from _onnxruntime(folder / job["onnx"], job["name"], feed, repeats)
+    yield from _onnxruntime(original, job["name"], feed, repeats)
 
 
-def _onnxruntime(path: Path, name: str, feed: dict[str, np.ndarray], repeats: int) -> Iterator[Record]:
+def _onnxruntime(original: bytes, name: str, feed: dict[str, np.ndarray], repeats: int) -> Iterator[Record]:
     if importlib.util.find_spec("onnxruntime"):
         import onnxruntime
 
         for way, tf32 in (("onnxruntime", 0), ("onnxruntime with tf32", 1)):
             if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
                 break
-            session = onnxruntime.InferenceSession(path, providers=[("CUDAExecutionProvider", {"use_tf32": tf32})])
+            session = onnxruntime.InferenceSession(original, providers=[("CUDAExecutionProvider", {"use_tf32": tf32})])
             if "CUDAExecutionProvider" not in session.get_providers():
                 break
             yield {"name": name, "way": way, "seconds": _wall_time(lambda s=session: s.run(None, feed), repeats)}

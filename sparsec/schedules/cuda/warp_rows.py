@@ -17,6 +17,7 @@ from sparsec.schedules.cuda.schedule import Schedule, Weights
 from sparsec.schedules.tir import Expr
 
 THREADS = 128
+_LOADS_IN_FLIGHT = 4  # of a lane, with one token
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,19 @@ class WarpRows(Schedule):
 
     def _add_sparse(self, source: Source, weights: Weights, sums: Array, row: Expr, lane: Expr, first: Expr) -> None:
         start, end = tir.let(weights["starts"][row] + lane), tir.let(weights["starts"][row + 1])
-        with device.loop(start, end, self.lanes) as group:
-            at = tir.let(wide(group) * GROUP)
-            columns, values = weights["columns"].load(at, GROUP), weights["values"].floats(at, GROUP)
-            with unrolled(self.tokens) as token:
-                for column, value in zip(columns, values, strict=True):
-                    sums[token] += value * source.read(first + token, column.astype("int32"))
+        ahead = _LOADS_IN_FLIGHT // self.tokens
+        with device.loop(start, end, self.lanes * ahead) as turn:
+            # All loads come before the first use, since a row is short and each wait on memory counts.
+            groups = [tir.let(turn + step * self.lanes) for step in range(ahead)]
+            places = [tir.let(wide(tirx.min(group, end - 1)) * GROUP) for group in groups]
+            loaded = [(weights["columns"].load(at, GROUP), weights["values"].floats(at, GROUP)) for at in places]
+            for group, (columns, values) in zip(groups, loaded, strict=True):
+                with unrolled(self.tokens) as token:
+                    part = sum(
+                        value * source.read(first + token, column.astype("int32"))
+                        for column, value in zip(columns, values, strict=True)
+                    )
+                    sums[token] += tirx.Select(group < end, part, device.real(0))
 
     def _add_dense(self, source: Source, weights: Weights, sums: Array, row: Expr, lane: Expr, first: Expr) -> None:
         assert isinstance(self.format, DenseRows)
