@@ -81,7 +81,7 @@ class Splitter:
         return parameter.astype("int64")
 
     def _number(self, function: tirx.PrimFunc, threads: int) -> int:
-        key = tvm_ffi.StructuralKey(function)
+        key = tvm_ffi.StructuralKey(function)  # type: ignore[call-arg]  # its stub is wrong
         if key not in self._numbers:
             self._numbers[key] = len(self.kernels)
             symbol = f"{self._family}_{hashlib.sha256(fingerprint(function).encode()).hexdigest()[:10]}_kernel"

@@ -48,5 +48,5 @@ def top_k(descending: bool, dtype: str, index_dtype: str) -> tirx.PrimFunc:
                 step.add(1)
             with tir.when(rank.get() < kept):
                 at = tir.let((slab * kept + rank.get()) * inner + column)
-                values[at], places[at] = x[element], place.astype(index_dtype)
+                values[at], places[at] = x[element], tir.index(place).astype(index_dtype)
     return f.built
