@@ -28,7 +28,8 @@ def find_integer_layers() -> tvm.transform.Pass:
         for var in idle:
             graph.replace(var, graph.arguments(var)[0])
 
-    passes = [graph_pass("MarkIntegerLayers", rewrite), relax.transform.CanonicalizeBindings()]
+    tidy = relax.transform.CanonicalizeBindings()
+    passes = [graph_pass("ShareRoundings", _share_roundings), tidy, graph_pass("MarkIntegerLayers", rewrite), tidy]
     return tvm.transform.Sequential(passes, name="FindIntegerLayers")
 
 
@@ -41,6 +42,15 @@ def only_feeds(graph: Graph, var: Var, kind: type[IntegerLayer], rounding: Round
         return is_view(graph, user) and only_feeds(graph, user, kind, rounding)
 
     return graph.is_read_only_by(var, filter(rounds_it, graph.users(var)))
+
+
+def _share_roundings(graph: Graph) -> None:
+    """Some files quantise a tensor once for each of its readers."""
+    first: dict[tuple[relax.Expr, Rounding], Var] = {}
+    for var in graph:
+        if rounding := graph.spec(var, Rounding):
+            if not (earlier := first.setdefault((graph.arguments(var)[0], rounding), var)).same_as(var):
+                graph.replace(var, earlier)
 
 
 def _mark(graph: Graph, var: Var, layer: Layer) -> None:

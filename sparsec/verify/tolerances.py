@@ -38,6 +38,8 @@ class Tolerances:
         source = uses.source
         types = {port.dtype for port in (*source.inputs, *source.outputs)}
         types |= uses.cast_types
+        computed_with = (name for node in uses.nodes if node.op_type != "Cast" for name in node.input)
+        types |= {str(source.constants[name].dtype) for name in computed_with if name in source.constants}
         self._rtol, self._atol = _BY_TYPE[next((name for name in ("bfloat16", "float16") if name in types), "float32")]
         roundings = sum(node.op_type.startswith(_ROUNDING) for node in uses.nodes)
         self.quantised = roundings > 0

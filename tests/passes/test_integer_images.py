@@ -51,6 +51,14 @@ def test_a_residual_block_stays_in_bytes():
     assert (names.count("to_planes"), names.count("from_planes"), names.count("max_pool_planes")) == (1, 1, 1)
 
 
+def test_a_tensor_that_each_reader_quantises_for_itself_stays_in_bytes():
+    g = QuantisedGraph()
+    first = g.qdq_convolution(g.rounded(g.input("x", (1, 8, 9, 9)), 0.02, 128), 8, 8, (1, 1))
+    model = g.model(*(g.qdq_convolution(g.rounded(first, 0.01, 7), 8, 8, (1, 1)) for _ in range(2)))
+    feed = {"x": g.random(1, 8, 9, 9)}
+    assert kernels(assert_matches(model, feed, step=0.02), feed).count("to_planes") == 1
+
+
 def test_an_fp32_residual_and_no_fusion():
     g = QuantisedGraph()
     x = g.input("x", (2, 8, 9, 9))

@@ -69,3 +69,12 @@ def test_tables_and_convolutions_are_narrowed_too(kind, tmp_path):
     with pytest.warns(SparsecWarning, match=r"changes the outputs by up to 0\.0"):
         module = sparsec.compile(g.model(conv(g, image, 128, 64, 3, sparsity=0)), weights=kind)
     assert weight_bytes(module, tmp_path) < (0.35 if kind == "int8" else 0.6) * 4 * (500 * 128 + 128 * 64 * 9)
+
+
+def test_half_precision_between_other_types_is_verified_as_such():
+    """No input, output or Cast to fp16 tells that the model computes in it."""
+    g = Graph()
+    rows = g.op("Gather", g.random(50, 64).astype(np.float16), g.input("ids", (9,), "int64"))
+    shifted = g.op("Add", g.op("MatMul", rows, g.weight(64, 64).astype(np.float16)), np.float16(30))
+    y = g.op("Sub", g.op("Reshape", shifted, [-1]), np.float16(30))
+    assert len(sparsec.compile(g.model(g.op("Cast", y, to=1))).layers) == 1
