@@ -19,6 +19,7 @@ from sparsec.frontend.sizes import (
     choose,
     equal,
     expression,
+    is_long,
     most,
     product,
     same,
@@ -256,7 +257,7 @@ class Graph:
         return list(variables)
 
     def settle(self, shape: Sequence[Size]) -> list[Size]:
-        """Simplify sizes that are never negative, and name long measured ones so that they cannot keep growing."""
+        """Simplify sizes that are never negative, and name long or measured ones so that they cannot keep growing."""
         return [self._name(size) for size in map(self.facts.simplify, shape)]
 
     def shorten(self, size: Size) -> Size:
@@ -283,11 +284,11 @@ class Graph:
             self._emitted = outer
 
     def _name(self, size: Size) -> Size:
-        if isinstance(size, int | tirx.Var) or not self.facts.is_measured(size):
+        if isinstance(size, int | tirx.Var) or not (self.facts.is_measured(size) or is_long(size)):
             return size
 
         def bind(size: Size) -> tirx.Var:
-            variable = self.facts.variable("measured", measured=True)
+            variable = self.facts.variable("computed", self.facts.is_measured(size))
             computed = self.emit(ir.call(Computed(), [relax.ShapeExpr([size])], relax.ShapeType(ndim=1)))
             self.builder.match_cast(computed, relax.ShapeType([variable]))
             return variable

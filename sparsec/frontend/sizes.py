@@ -1,5 +1,6 @@
 """Arithmetic on sizes, and what the importer has learnt about the symbolic ones."""
 
+import bisect
 import copy
 import functools
 import operator
@@ -17,6 +18,7 @@ from sparsec.ir import Size
 Condition = bool | tirx.Expr
 
 LARGEST = 2**31 - 1  # of a dynamic dimension
+_MOST_PARTS = 32
 
 
 def expression(size: Size) -> tirx.Expr:
@@ -72,6 +74,15 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def variables(value: Size) -> list[tirx.Var]:
     return [] if isinstance(value, int) else list(tirx.analysis.undefined_vars(value))
+
+
+def is_long(size: Size) -> bool:
+    """Whether TVM would be slow with formulas that are built on this one."""
+    if isinstance(size, int | tirx.Var):
+        return False
+    parts: list[tirx.Expr] = []
+    tvm_ffi.structural_walk(size, (tirx.Expr, lambda part: parts.append(part)))
+    return len(parts) > _MOST_PARTS
 
 
 def spell(size: Size) -> str:
@@ -152,6 +163,21 @@ class Facts:
         if not isinstance(condition, bool) and (key := self.key(condition)) not in self._checked:
             self._checked.add(key)
             self.requirements.append((condition, f"{self.subject} needs {need}"))
+
+    def require_positive(self, size: Size, need: str) -> None:
+        """Also raises the lower bound of the size's variable, so that later formulas need no case for its sign."""
+        size = self.simplify(size)
+        self.require(size >= 1, need)
+        if self.bounds(size)[0] >= 1 or len(found := variables(size)) != 1:
+            return
+        low, high = self.bounds(found[0])
+
+        def may_hold(limit: int) -> bool:
+            self._analyzer.update(found[0], tvm.sym.ConstIntBound(low, limit), override=True)
+            return self.bounds(size)[1] >= 1
+
+        first = low + bisect.bisect_left(range(low, high), True, key=may_hold)
+        self._analyzer.update(found[0], tvm.sym.ConstIntBound(first, high), override=True)
 
     def unify(self, first: Size, second: Size, need: str = "") -> Size:
         """Require two sizes to be equal, and return the simpler."""

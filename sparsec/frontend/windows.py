@@ -60,7 +60,7 @@ def slide(node: Node, image: Sequence[Size], sizes: Sequence[int]) -> Window:
             count = (room + stride - 1) // stride + 1
             count = choose((count - 1) * stride >= length + pads[axis], count - 1, count)
             overhangs |= facts.decide(count > floored) is not False
-        facts.require(count >= 1, f"an image that holds its window of {span}, but is given {spell(length)}")
+        facts.require_positive(count, f"an image that holds its window of {span}, but is given {spell(length)}")
         output.append(count)
     return Window(tuple(sizes), strides, dilations, tuple(pads), tuple(node.graph.settle(output)), overhangs)
 

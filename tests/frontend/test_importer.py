@@ -5,6 +5,7 @@ import scipy.sparse
 from onnx import TensorProto, helper, numpy_helper
 
 import sparsec
+from sparsec import ir
 from sparsec.frontend.importer import import_model
 from sparsec.frontend.read import read_model
 from sparsec.options import Options
@@ -171,3 +172,15 @@ def damage(graph, rng):
         array = numpy_helper.to_array(tensor).copy()
         array[rng.integers(array.size)] = number
         tensor.CopyFrom(stored(array, tensor.name))
+
+
+def test_sizes_stay_short_through_a_deep_stack_of_strided_convolutions():
+    """As in a speech model, where each stage also reshapes and trims by its own computed length."""
+    g = Graph()
+    x = g.input("x", ["batch", 2, "samples"])
+    for _ in range(8):
+        x = g.op("Conv", x, g.random(2, 2, 3), strides=[2])
+        x = g.op("Slice", g.op("Reshape", g.op("Reshape", x, [0, 1, -1]), g.op("Shape", x)), [0], [-1], [2])
+    imported = import_model(read_model(g.model(x)), Options())
+    assert max(len(str(condition)) for condition, _ in ir.requirements_of(imported["main"])) < 500
+    assert_matches_onnxruntime(g.model(x), {"x": g.random(1, 2, 1700)})

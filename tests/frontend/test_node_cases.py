@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 from tests.node_cases import PASSED, REFUSED, WRONG, all_cases, judge
+from tests.operators_page import PAGE, implemented
 
 # TVM's own importer answers these wrongly, and with no error.
 ONCE_WRONG = [
@@ -27,3 +28,7 @@ def test_cases_that_other_importers_get_wrong():
 
 def test_the_judge_notices_a_wrong_answer():
     assert judge(replace(all_cases()["test_abs"], data_sets=all_cases()["test_neg"].data_sets))[0] == WRONG
+
+
+def test_the_operators_page_is_current():
+    assert implemented() in PAGE.read_text(), "run `python -m tests.operators_page`"
