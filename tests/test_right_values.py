@@ -17,7 +17,7 @@ def run(model, x, **options):
 
 def two_of_four(g, inputs, outputs):
     """A pruned weight that every format can hold. Its first and last outputs have no weights at all."""
-    weight = g.weight(inputs, outputs, 0.7) * ((np.arange(inputs)[:, None] + np.arange(outputs)) % 4 < 2)
+    weight = g.weight(inputs, outputs, 0) * ((np.arange(inputs)[:, None] + np.arange(outputs)) % 4 < 2)
     weight[:, [0, -1]] = 0
     return weight
 

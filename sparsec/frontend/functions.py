@@ -10,7 +10,7 @@ import onnx
 from sparsec.errors import UnsupportedError
 from sparsec.frontend.node import NEWEST_OPSET, Node
 from sparsec.frontend.reading.order import subgraphs
-from sparsec.frontend.registry import converters
+from sparsec.frontend.registry import EXPLANATIONS, converters
 from sparsec.frontend.values import Value
 
 _NAMES_SHOWN = 3
@@ -55,6 +55,8 @@ def check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
         lines.append(f"  {op_type} (domain {domain or 'ai.onnx'}) in node{'s' * (len(names) > 1)} {shown}{more}")
+        if explanation := EXPLANATIONS.get((domain, op_type)):
+            lines[-1] += f", which {explanation}."
     if any(domain == "com.microsoft.nchwc" for domain, _ in users):
         lines.append(
             "onnxruntime saved this file with a layout for one processor, which the file does not record. "

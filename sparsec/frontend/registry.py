@@ -18,6 +18,7 @@ Converter = Callable[["Node"], Any]
 _Function = TypeVar("_Function", bound=Converter)
 
 _converters: dict[tuple[str, str], list[Converter]] = defaultdict(list)
+EXPLANATIONS: dict[tuple[str, str], str] = {}  # for operators that are left out on purpose: why, and the way out
 
 
 def operator(*op_types: str, domain: str = "", first: bool = False) -> Callable[[_Function], _Function]:

@@ -13,13 +13,11 @@ from sparsec.frontend.source import Source
 from sparsec.verify import sizes
 from sparsec.verify.inputs import fill
 from sparsec.verify.locate import Locator, Rebuild
+from sparsec.verify.noise import noise_of
 from sparsec.verify.reference import Feeds, Reference, Unavailable
 from sparsec.verify.sensitivity import excusable_rms
 from sparsec.verify.tolerances import Difference, Tolerances
 from sparsec.verify.uses import Uses
-
-_JITTER = 2.0**-20  # a few units in the last place of fp32
-_NOISE_MARGIN = 8
 
 Answers = Mapping[str, np.ndarray]
 
@@ -58,7 +56,7 @@ def verify(
             for name in want:
                 difference = tolerances.compare(name, got[name], want[name])
                 if not difference.passed:
-                    noise = _noise(reference, feeds, name, want[name])
+                    noise = noise_of(reference, feeds, name, want[name])
                     rms = excusable_rms(source, feeds, name, want[name]) if tolerances.quantised else 0.0
                     difference = tolerances.compare(name, got[name], want[name], noise, rms)
                 if not difference.passed:
@@ -143,30 +141,6 @@ def _valid_inputs(uses: Uses, reference: Reference, shapes: sizes.Shapes, seed: 
         if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in want.values()):
             break
     return runs[-1]
-
-
-def _noise(reference: Reference, feeds: Feeds, name: str, want: np.ndarray) -> float:
-    """How far rounding alone can move this output: an ill-conditioned model has no exact answer to match."""
-    if want.dtype.kind != "f" or not any(array.dtype == np.float32 for array in feeds.values()):
-        return 0.0
-    random = np.random.default_rng(0)
-    moves = []
-    for _ in range(3):
-        nudged = {
-            key: np.array(array * random.uniform(1 - _JITTER, 1 + _JITTER, array.shape), np.float32)
-            for key, array in feeds.items()
-            if array.dtype == np.float32 and not np.array_equal(array, np.round(array))  # masks and sizes stay
-        }
-        try:
-            moved = reference.run({**feeds, **nudged})[name]
-        except Unavailable:
-            return 0.0
-        if moved.shape != want.shape:
-            return 0.0
-        with np.errstate(all="ignore"):
-            move = np.abs(moved.astype(np.float64) - want)
-        moves.append(move[np.isfinite(move)].max(initial=0))
-    return _NOISE_MARGIN * float(np.median(moves))
 
 
 def _warn_of_excuses(differences: list[Difference], weights: str | None) -> None:

@@ -112,3 +112,10 @@ def test_an_integer_division_by_zero_is_an_error():
     module = assert_matches_onnxruntime(model, {"a": np.array([7, -7, 5]), "b": np.array([2, 2, -1])})
     with pytest.raises(sparsec.SparsecError, match="divided by zero"):
         module.run(None, {"a": np.array([7]), "b": np.array([0])})
+
+
+def test_booleans_compare():
+    g = Graph()
+    first, second = g.input("first", [4], "bool"), g.input("second", [4], "bool")
+    feeds = {"first": np.array([0, 0, 1, 1], bool), "second": np.array([0, 1, 0, 1], bool)}
+    assert_matches_onnxruntime(g.model((g.op("Equal", first, second), "bool")), feeds)

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
+import sparsec
 from sparsec.errors import InputError, SparsecWarning, VerificationError
 from sparsec.frontend.read import read_model
 from sparsec.verify import verify
@@ -182,3 +183,17 @@ def test_other_integers_are_exact_unless_they_are_close_choices():
     choice = single("ArgMax", dtype="int64", shape=(4, 500))
     with pytest.warns(SparsecWarning, match="1 of 500 values differ"):
         verify(read_model(choice), Stub(choice, flip))
+
+
+def test_rounding_inside_the_model_is_noise_but_a_small_fault_is_not():
+    """A bias of 1449 leaves LayerNorm's input three digits, however exact the model's own input is."""
+
+    def model(gain):
+        g = Graph()
+        x = g.op("MatMul", g.input("x", [7, 96]), g.weight(96, 64) / 2)
+        y = g.op("LayerNormalization", g.op("Add", x, np.full(64, 1449, np.float32)), np.full(64, gain, np.float32))
+        return g.model(y)
+
+    module = sparsec.compile(model(1.0))
+    with pytest.raises(VerificationError):
+        verify(read_model(model(1.01)), module)

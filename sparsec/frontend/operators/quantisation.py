@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsec.errors import UnsupportedError
 from sparsec.frontend.node import Node, from_front
 from sparsec.frontend.quantised.constants import QuantisedConstant
 from sparsec.frontend.quantised.conversion import dequantise, given, quantise
 from sparsec.frontend.quantised.tensors import Levels, Rounded, quantised_dynamically
-from sparsec.frontend.registry import MICROSOFT, operator
+from sparsec.frontend.registry import EXPLANATIONS, MICROSOFT, operator
 from sparsec.frontend.values import HALVES, Value, dtype_named, is_constant
 from sparsec.ops.quantised import Grid, Rounding
 
@@ -103,9 +102,8 @@ def gathered(node: Node, table: QuantisedConstant, axis: int) -> Value:
     return graph.apply("multiply", graph.apply("subtract", stored, taken(table.zero)), taken(table.scale))
 
 
-@operator(*_UNSUPPORTED, domain=MICROSOFT)
-def refuse_scheme(node: Node) -> Value:
-    raise UnsupportedError(
-        f"uses a quantisation scheme that sparsec does not support: {_UNSUPPORTED[node.type]}. "
+for _type, _scheme in _UNSUPPORTED.items():
+    EXPLANATIONS[MICROSOFT, _type] = (
+        f"uses a quantisation scheme that sparsec does not support: {_scheme}. "
         "Quantise to QDQ, dynamic int8 or MatMulNBits instead"
     )

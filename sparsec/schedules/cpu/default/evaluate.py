@@ -208,6 +208,8 @@ def _binary(kind: type, first: Expr, second: Expr, from_data: bool) -> Expr:
         if kind in (tirx.Max, tirx.Min):
             return extreme(first, second, largest=kind is tirx.Max)
         return tirx.Not(tirx.EQ(first, second)) if kind is tirx.NE else kind(first, second)
+    if str(first.ty) == "bool" and kind in (tirx.EQ, tirx.NE):  # TVM would compare them as floats
+        return kind(first.astype("uint8"), second.astype("uint8"))
     if kind in _FOLDING:
         return _FOLDING[kind](first, second)
     if kind in _QUOTIENTS + _REMAINDERS and (from_data or (isinstance(second, tirx.IntImm) and second.value <= 0)):
