@@ -69,7 +69,7 @@ def _headlines(analysis: Analysis, profile: Profile | None) -> Html:
 
 def _times(analysis: Analysis, profile: Profile | None) -> Html:
     timed: Sequence[KernelProfile | LayerAnalysis] = profile.kernels if profile else analysis.layers
-    groups = words.fold(timed, lambda item: None)
+    groups = _fold(timed, analysis)
     times = [(_counted(name, group), sum(item.seconds for item in group)) for name, group in groups]
     if not profile:
         times.append(("operators with no weights", analysis.other_seconds))
@@ -86,13 +86,13 @@ def _speedups(analysis: Analysis, profile: Profile | None) -> Html:
         kind, timed = "real", [kernel for kernel in profile.kernels if kernel.real_speedup]
         groups = [
             (_counted(name, group), [layers[x] for k in group for x in k.layers if x in layers], _total(group))
-            for name, group in words.fold(timed, lambda kernel: None)
+            for name, group in _fold(timed, analysis)
         ]
     else:
         kind = "predicted"
         groups = [
             (_counted(name, group), group, (sum(x.seconds for x in group), sum(x.dense_seconds for x in group)))
-            for name, group in words.fold(analysis.layers, lambda layer: None)
+            for name, group in _fold(analysis.layers, analysis)
         ]
     rows = [
         (name, [sum(x.dense_flops for x in group) / sparse, dense / seconds])
@@ -179,7 +179,7 @@ def _patterns(layers: Sequence[LayerAnalysis]) -> Html:
         figures = (tag("figure", view, tag("figcaption", label)) for label, view in views.items())
         return tag("article", _name("h3", layer.name), tag("p", facts, class_="note"), tag("div", figures))
 
-    note = "The first 48 rows and columns, weight by weight; the whole matrix, darker where it is denser; and how many "
+    note = "The first 48 rows and columns, weight by weight; the whole matrix, stronger where it is denser; and how many "
     note += "rows have each number of non-zeros."
     cards = tag("div", (card(layer) for layer in layers if math.prod(layer.shape)), class_="cards")
     return _section("Patterns", note, cards, id="patterns")
@@ -193,8 +193,14 @@ def _with_code(text: str) -> Iterable[str]:
     return (tag("code", part) if number % 2 else part for number, part in enumerate(text.split("`")))
 
 
+def _fold(items: Iterable[words.Item], analysis: Analysis) -> list[tuple[str, list[words.Item]]]:
+    """Layers, or the kernels that are named after them, fold only with those of the same shape."""
+    shapes = {layer.name: layer.shape for layer in analysis.layers}
+    return words.fold(items, lambda item: shapes.get(item.name))
+
+
 def _counted(name: str, group: Sequence[object]) -> str:
-    return name if len(group) == 1 else f"{name} ×{len(group)}"
+    return name if len(group) == 1 else f"{words.without_operator(name)} ×{len(group)}"
 
 
 def _name(element: str, name: str) -> Html:
