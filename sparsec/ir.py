@@ -5,7 +5,7 @@ An operator is a pure packed call that carries a Python record, its spec. TVM's 
 
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tvm
@@ -14,7 +14,7 @@ from tvm import relax, tirx
 from tvm_ffi.dataclasses import field, py_class
 
 Spec = TypeVar("Spec")
-Size = int | tirx.Expr
+Size: TypeAlias = int | tirx.Expr
 
 _REQUIREMENTS = "sparsec.requirements"
 _serials = count()

@@ -6,11 +6,12 @@ The coefficients are weighted minimax fits, highest power first.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tvm_ffi
 from tvm import tirx
 
-Expr = tirx.Expr
+Expr: TypeAlias = tirx.Expr
 
 LOG2_E = math.log2(math.e)
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # the first has so few bits that n * it is exact

@@ -35,7 +35,7 @@ class Steps:
     def constants(self) -> np.ndarray:
         """All steps' constants, as [constant][feature]."""
         vectors = [vector for step in self.steps for vector in step.constants]
-        return np.array(vectors or [[0]], np.float32)
+        return np.array(vectors or [np.zeros(1)], np.float32)
 
     def split(self, starts_second: Callable[[Step], bool]) -> tuple["Steps", "Steps"]:
         at = next((at for at, step in enumerate(self.steps) if starts_second(step)), len(self.steps))

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 import tvm_ffi
@@ -15,7 +15,7 @@ from tvm import tirx
 from sparsec.errors import ModelError
 from sparsec.ir import Size
 
-Condition = bool | tirx.Expr
+Condition: TypeAlias = bool | tirx.Expr
 
 LARGEST = 2**31 - 1  # of a dynamic dimension
 _MOST_PARTS = 32

@@ -1,6 +1,7 @@
 """Spell out, as plain operators, the roundings that no kernel has taken."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import tvm
@@ -13,7 +14,7 @@ from sparsec.ops.quantised import IntegerLayer, Rounding
 from sparsec.passes.find_integer_layers import only_feeds
 from sparsec.passes.graph import Graph, Var, graph_pass
 
-Emit = Callable[[relax.Expr], relax.Expr]
+Emit: TypeAlias = Callable[[relax.Expr], relax.Expr]
 
 
 def expand_roundings() -> tvm.transform.Pass:

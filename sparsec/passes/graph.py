@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 import tvm
 from tvm import relax, tirx
@@ -9,7 +10,7 @@ from tvm import relax, tirx
 from sparsec.ir import Spec, operator_name, spec_of
 from sparsec.schedules.tir import symbol_of, with_callees
 
-Var = relax.Var
+Var: TypeAlias = relax.Var
 
 
 class Graph:
@@ -37,7 +38,7 @@ class Graph:
 
     def value(self, expr: relax.Expr) -> relax.Expr | None:
         """What a variable of this block is bound to."""
-        return None if not isinstance(expr, Var) or expr in self._casts else self._values.get(expr)
+        return None if not isinstance(expr, relax.Var) or expr in self._casts else self._values.get(expr)
 
     def operator(self, expr: relax.Expr) -> str | None:
         return operator_name(self.value(expr))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
@@ -54,7 +55,7 @@ def bind_kernel(
 def band_edges(layers: Sequence[Linear], tokens: Size, threads: int | None, cpu: Cpu) -> list[int]:
     """Bands that these layers share. A module may be loaded with more threads, so there are always two or more."""
     formats = [layer.format for layer in layers if layer.format]
-    work = sum(row_work(format, layer.weight) for format, layer in zip(formats, layers, strict=True))
+    work = np.sum([row_work(format, layer.weight) for format, layer in zip(formats, layers, strict=True)], axis=0)
     workers = max(threads or usable_cores(), 2)
     panels = math.ceil(tokens / PANEL) if isinstance(tokens, int) else 1
     usual_rows = min(cpu.l2_bytes // (4 * 4 * PANEL * len(layers)), 1024)  # a quarter of L2 for the outputs

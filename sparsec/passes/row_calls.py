@@ -1,6 +1,7 @@
 """The kernel and the arguments of a layer in a few-token format, be that its only format or a second copy."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from tvm import relax, tirx
 
@@ -11,7 +12,7 @@ from sparsec.ops import Linear
 from sparsec.schedules.cpu.rows.layer import named_arrays, row_layer
 from sparsec.schedules.cpu.rows.switch import RowStage, switch_kernel
 
-Call = tuple[tirx.PrimFunc, list[relax.Expr | int]]
+Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | int]]
 
 ANY_TOKENS = range(1, 1 << 62)
 

@@ -33,7 +33,7 @@ def lanes_of(value: Expr) -> int:
 
 
 def splat(value: Expr | float, lanes: int) -> Expr:
-    scalar = value if isinstance(value, Expr) else tirx.const(float(value), "float32")
+    scalar = value if isinstance(value, tirx.Expr) else tirx.const(float(value), "float32")
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 
 
@@ -160,7 +160,7 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
-def either(condition: Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+def either(condition: Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
     with T.If(condition):
         with T.Then():
             then()

@@ -1,6 +1,7 @@
 """Replace operators one at a time, by other operators or by kernel calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import tvm
 from tvm import relax, tirx
@@ -49,7 +50,7 @@ class Site(Emitter):
     node: str  # its name in the user's file
 
 
-Rule = Callable[[Site, relax.Call], relax.Expr | None]  # None leaves the operator as it is
+Rule: TypeAlias = Callable[[Site, relax.Call], relax.Expr | None]  # None leaves the operator as it is
 
 
 def rewrite_operators(name: str, rules: Mapping[str, Rule], kernels: Library) -> Pass:

@@ -13,7 +13,7 @@ from sparsec.passes.steps.match import Match, Site, scalar_of
 
 def find_norms(graph: Graph) -> dict[relax.Expr, list[Match]]:
     """For each value, the norms that read it."""
-    norms = defaultdict(list)
+    norms: dict[relax.Expr, list[Match]] = defaultdict(list)
     for var in graph:
         operator = graph.operator(var)
         if operator in ("nn.layer_norm", "nn.rms_norm") and features_of(var):

@@ -32,7 +32,7 @@ def width_of(panel: Expr, tokens: Expr, cpu: Cpu) -> Expr:
     return let(smaller(ceil_div(tokens - panel * PANEL, step) * step, PANEL))
 
 
-def for_width(width: Expr, widths: Sequence[int], emit: Callable[[int], None]) -> None:
+def for_width(width: Expr, widths: Sequence[int], emit: Callable[[int], object]) -> None:
     """Branch to the code for this width."""
     if len(widths) == 1:
         emit(widths[0])

@@ -7,6 +7,7 @@ error instead of a signal.
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import tvm
 import tvm_ffi
@@ -19,7 +20,7 @@ from sparsec.schedules import tir
 from sparsec.schedules.cpu.default.formula import Tensor
 from sparsec.schedules.tir import Expr, Index, Pointer
 
-Variables = dict[tirx.Var, Expr]
+Variables: TypeAlias = dict[tirx.Var, Expr]
 
 _POLYNOMIALS = {"exp": functions.exp, "erf": functions.erf, "tanh": functions.tanh, "sigmoid": functions.sigmoid}
 # TVM lacks some of these, and approximates the others poorly.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from tvm import tirx
 
@@ -10,7 +11,7 @@ from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.default import indexing, loops, matmul, movement, ordering, rows
 from sparsec.schedules.cpu.default.formula import Tensor
 
-Builder = Callable[..., tirx.PrimFunc]
+Builder: TypeAlias = Callable[..., tirx.PrimFunc]
 
 
 @dataclass(frozen=True)
