@@ -1,6 +1,9 @@
 """The offers of the integer formats, and how long their kernels take on one core."""
 
 import math
+from collections.abc import Iterator
+
+import numpy as np
 
 from sparsec.formats.images.tiling import Window
 from sparsec.formats.integer import Integer, IntegerBlocks, IntegerDense
@@ -12,6 +15,7 @@ from sparsec.options import Options
 from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.schedules.cpu.integer.tiles import integer_formats
 from sparsec.schedules.cpu.panels import PANEL
+from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern, find_pattern
 from sparsec.tuning.choice import asked_format
 from sparsec.tuning.linear import SINGLE_CALLS, Demand, linear_offers
@@ -49,18 +53,20 @@ def integer_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) ->
 
 def convolution_offers(layer: Convolution, window: Window, batch: int, pixels: int, cpu: Cpu) -> list[Offer]:
     """Blocks may lie along the channels or along the file's own order, so both are tried."""
-    assert layer.pattern
-    offers = []
-    for by_tap in (False, True)[: 1 + (window.taps > 1)]:
-        lines = Lines(window.taps, layer.groups, by_tap)
-        weight = lines.arranged(layer.weight)
-        pattern = layer.pattern if weight is layer.weight else find_pattern(weight)
-        for format in integer_formats(cpu, pattern.columns):
-            if not by_tap or isinstance(format, IntegerBlocks):
-                seconds, size = batch * integer_seconds(format, pattern, pixels, cpu), format.bytes(pattern)
-                remark = "its groups are one block-diagonal matrix" if layer.groups > 1 else None
-                offers.append(Offer(Unfolded(format, window, lines), seconds, size, remark=remark))
-    return offers
+
+    def offers(weight: Matrix, whole_groups: bool) -> Iterator[Offer]:
+        for by_tap in (False, True)[: 1 + (window.taps > 1)]:
+            lines = Lines(window.taps, layer.groups, by_tap)
+            arranged = lines.arranged(weight)
+            pattern = layer.pattern if layer.pattern and arranged is layer.weight else find_pattern(arranged)
+            for format in integer_formats(cpu, pattern.columns):
+                repeats = by_tap and not isinstance(format, IntegerBlocks)
+                if not repeats and not (layer.groups > 1 and isinstance(format, IntegerDense)):
+                    seconds = batch * integer_seconds(format, pattern, pixels, cpu)
+                    yield Offer(Unfolded(format, window, lines, whole_groups), seconds, format.bytes(pattern))
+
+    dense_groups = offers(Matrix(np.ones(layer.weight.shape, np.int8)), True) if layer.groups > 1 else ()
+    return [*offers(layer.weight, False), *dense_groups]
 
 
 def integer_seconds(format: Integer, pattern: Pattern, tokens: int, cpu: Cpu) -> float:

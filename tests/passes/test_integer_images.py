@@ -26,6 +26,15 @@ def test_every_geometry_with_dynamic_sizes(format):
     assert all(layer.format.startswith(format) and layer.format.endswith("-int8") for layer in module.layers)
 
 
+def test_a_dense_depthwise_layer_stores_only_its_own_weights():
+    g = QuantisedGraph()
+    x = g.rounded(g.input("x", (1, 200, 9, 9)), 0.02, 128)
+    model = g.model(g.qdq_convolution(x, 200, 200, (3, 3), {"sparsity": 0}, group=200))
+    (layer,) = assert_matches(model, {"x": g.random(1, 200, 9, 9)}).layers
+    assert layer.format == "dense-int8"
+    assert layer.bytes < 200 * 100
+
+
 def test_a_signal_and_a_volume():
     g = QuantisedGraph()
     signal, volume = (

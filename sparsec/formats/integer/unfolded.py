@@ -7,7 +7,7 @@ import scipy.sparse
 
 from sparsec.formats.format import Arrays, Format
 from sparsec.formats.images.tiling import Window
-from sparsec.formats.integer import Integer
+from sparsec.formats.integer import Integer, IntegerDense
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -49,10 +49,11 @@ class Unfolded(Format):
     product: Integer
     window: Window
     lines: Lines
+    whole_groups: bool = False  # a dense layer of several groups: the sparse product skips what lies between them
 
     @property
     def name(self) -> str:
-        return self.product.name
+        return IntegerDense().name if self.whole_groups else self.product.name
 
     def bytes(self, pattern: Pattern) -> int:
         return self.product.bytes(pattern)

@@ -6,6 +6,7 @@ weights, which read any four lines of `[inputs][64 tokens]` and interleave them 
 
 from collections.abc import Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 from tvm import tirx
 
@@ -52,8 +53,9 @@ def _dense_routine(tile: int, dot: Dot) -> tirx.PrimFunc:
     with function("dense_int8_product", (tile, dot)) as f:
         x, y, cells = (f.pointer(name, "int32") for name in ("x", "y", "cells"))
         rows, words, width = f.integer("rows"), f.integer("words"), f.integer("width")
-        grouped, strip = let(rows - remainder(rows, DENSE_ROWS)), dot.strip * dot.lanes
-        whole = let(width - remainder(width, strip))
+        grouped = let(rows - remainder(rows, DENSE_ROWS))
+        strips = [dot.strip >> halved for halved in range(dot.strip.bit_length())]
+        edges = [0, *(let(width - remainder(width, strip * dot.lanes)) for strip in strips[:-1]), width]
 
         def multiply_block(first: Expr, depth: Expr, row: Expr, height: int, token: Expr, vectors: int) -> None:
             weights, source = view(cells + first * rows + row * depth), view(x + first * PANEL + token)
@@ -68,10 +70,9 @@ def _dense_routine(tile: int, dot: Dot) -> tirx.PrimFunc:
         with loop(0, words, tile // WORD) as first:
             block = partial(multiply_block, first, let(smaller(words - first, tile // WORD)))
             with loop(0, grouped, DENSE_ROWS) as row:
-                with loop(0, whole, strip) as token:
-                    block(row, DENSE_ROWS, token, dot.strip)
-                with loop(whole, width, dot.lanes) as token:
-                    block(row, DENSE_ROWS, token, 1)
+                for strip, (start, end) in zip(strips, pairwise(edges), strict=True):
+                    with loop(start, end, strip * dot.lanes) as token:
+                        block(row, DENSE_ROWS, token, strip)
             with loop(grouped, rows) as row, loop(0, width, dot.lanes) as token:
                 block(row, 1, token, 1)
     return f.built
