@@ -27,7 +27,8 @@ def weight_bytes(module, folder):
 def test_the_answer_is_that_of_the_rounded_weights_and_the_module_shrinks(kind, tokens, tmp_path):
     g = Graph()
     x, weights = g.input("x", (tokens, 300)), [g.weight(300, 256, sparsity) for sparsity in (0, 0.9)]
-    module = sparsec.compile(g.model(*(g.op("MatMul", x, weight) for weight in weights)), weights=kind, verify=False)
+    model = g.model(g.op("MatMul", x, weights[0]), g.op("MatMul", x, weights[1], name="sparse"))
+    module = sparsec.compile(model, weights=kind, layer_formats={"sparse": "sell"}, verify=False)
     values = g.random(tokens, 300)
     for got, weight in zip(module.run(None, {"x": values}), weights, strict=True):
         np.testing.assert_allclose(got, values @ narrowed(weight, kind), atol=2e-5)
