@@ -55,8 +55,8 @@ def convolution_offers(work: Work, asked: str, cpu: Cpu) -> list[Offer]:
     if work.window is None:
         return [_direct(products, pattern, "it has more than two image axes")]
     if work.inputs == 1 and work.groups > 1 and can_slide(work.window):
-        remark = "a depthwise layer is limited by its pixels, not by its weights"
-        return [Offer(Depthwise(), products / _CYCLES_PER_SECOND, Depthwise().bytes(pattern), remark=remark)]
+        why = "a depthwise layer is limited by its pixels, not by its weights"
+        return [Offer(Depthwise(), products / _CYCLES_PER_SECOND, Depthwise().bytes(pattern), remark=why)]
     by_name: dict[str, list[Offer]] = defaultdict(list)
     for format in _formats(work, asked, cpu):
         refusal = format.refusal(pattern)

@@ -97,7 +97,7 @@ class Csf(Format):
         if self.family != "dense":
             blocks = _in_groups(np.arange(len(nonzero)), self.block)
             return blocks, nonzero[blocks].any(axis=1)
-        live = nonzero.any(axis=1)
+        live = np.count_nonzero(nonzero, axis=1) > 0
         blocks = _in_groups(np.argsort(~live, kind="stable"), self.block)
         return blocks, live[blocks[:, :1]] & nonzero.any(axis=0)
 

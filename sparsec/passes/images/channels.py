@@ -121,7 +121,7 @@ def _rebuild(graph: Graph, web: Sequence[Var], readers: dict[Var, Convolution], 
             layer = replace(layer, epilogue=steps, groups=1 if layer.groups == 1 else int(kept.sum()))
             value = ir.call(layer, arguments(var), float_tensor(batch, int(kept.sum()), *image))
         else:
-            value = relax.Call(graph.value(var).op, arguments(var), graph.attributes(var))
+            value = relax.Call(f"relax.{graph.operator(var)}", arguments(var), graph.attributes(var))
         narrow[var] = graph.emit(value, var)
     for reader, layer in readers.items():
         graph.replace(reader, ir.call(layer, arguments(reader), reader.ty))
