@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import sparsec
-from tests.graphs import Graph, assert_matches_onnxruntime
+from tests.graphs import Graph, assert_matches_onnxruntime, onnxruntime_outputs
 from tests.images import batch_norm, conv, filters
+from tests.modules import run_emulated
 
 
 def image_graph(channels):
@@ -135,6 +136,16 @@ def test_a_pool_of_the_whole_image_is_a_reduction(kind):
     model = g.model(g.op(kind, g.input("x", ["batch", 3, 7, 5]), kernel_shape=[7, 5]))
     feed = {"x": g.random(2, 3, 7, 5)}
     assert assert_matches_onnxruntime(model, feed).time_kernels(feed)[0].symbol.startswith("row_")
+
+
+@pytest.mark.parametrize("arch", ["aarch64", "x86-64-v2"])
+def test_processors_without_masked_loads(arch):
+    g, x = image_graph(3)
+    y = g.op("MaxPool", g.op("Relu", conv(g, x, 3, 16, 3, 0, strides=[2, 2])), kernel_shape=[3, 3], pads=[1] * 4)
+    model = g.model(conv(g, conv(g, conv(g, y, 16, 16, 3), 16, 16, 3, 0, group=16), 16, 8))
+    feed = {"x": g.random(2, 3, 13, 21)}
+    ((got,),) = run_emulated(sparsec.compile(model, arch=arch, verify=False), feed)
+    np.testing.assert_allclose(got, onnxruntime_outputs(model, feed)[0], atol=1e-4)
 
 
 def test_an_empty_batch():
