@@ -55,6 +55,8 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
     tiling, block, height = format.tiling, format.block, format.height
     lanes, row_size = tiling.lanes, tiling.vectors * tiling.lanes
     line_starts = [*range(0, row_size, LINE), row_size - 1]
+    # Only a lone row's loads are operands of its FMAs. On Zen 3, which has no AVX-512, an anchor costs 3%.
+    based = anchored if block == 1 and "avx512f" in cpu.features else view
     longest = 0 if stored == "float32" else format.channels * tiling.window.taps * block * height
     key = (block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
     with function("convolution_product", key) as f:
@@ -93,7 +95,7 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
             with loop(length) as at:
                 for member in range(height):
                     entry = at * height + member
-                    source = (anchored if block == 1 else view)(
+                    source = based(
                         staged + index(offsets[begin * height + entry]) * OFFSET_UNIT
                     )
                     inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
