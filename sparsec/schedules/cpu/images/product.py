@@ -95,9 +95,7 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
             with loop(length) as at:
                 for member in range(height):
                     entry = at * height + member
-                    source = based(
-                        staged + index(offsets[begin * height + entry]) * OFFSET_UNIT
-                    )
+                    source = based(staged + index(offsets[begin * height + entry]) * OFFSET_UNIT)
                     inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
                     for row in range(block):
                         weight = let(splat(weights[entry * block + row], lanes))
