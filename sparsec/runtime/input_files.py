@@ -27,7 +27,7 @@ def read_inputs(files: Iterable[str | os.PathLike[str]], names: Sequence[str]) -
     """
     feeds: dict[str, np.ndarray] = {}
     unnamed: list[np.ndarray] = []
-    for item in map(os.fspath, files):
+    for item in [os.fspath(file) for file in files]:
         given, path = _split(item, names)
         entries = _read_folder(path) if path.is_dir() else _read_file(path)
         if given and len(entries) != 1:

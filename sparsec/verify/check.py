@@ -128,7 +128,7 @@ def _generated(uses: Uses, module: Any, reference: Reference) -> Iterator[tuple[
 
 def _valid_inputs(uses: Uses, reference: Reference, shapes: sizes.Shapes, seed: int) -> tuple[Feeds, Answers]:
     """Ordinary values, unless the model fails or gives NaN on them."""
-    runs = []
+    runs: list[tuple[Feeds, Answers]] = []
     for mild in (False, True):
         feeds = fill(uses, shapes, seed, padded=not mild, mild=mild)
         try:

@@ -95,7 +95,7 @@ class Uses:
         stride, window = 1, 1
         for node in self.nodes:
             if node.op_type in _CONVOLUTIONS:
-                strides = next((attribute.ints for attribute in node.attribute if attribute.name == "strides"), [])
+                strides = [step for entry in node.attribute if entry.name == "strides" for step in entry.ints]
                 stride *= strides[0] if strides else 1
                 window = len(self._shape(node, _CONVOLUTIONS[node.op_type])) - 2
             elif node.op_type == "Add":

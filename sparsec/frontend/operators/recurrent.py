@@ -38,6 +38,7 @@ def recurrent(node: Node) -> Value:
     if [node.rank(index) for index in range(3)] != [3, 3, 3]:
         raise ModelError("needs an input and weights of rank 3")
     size = node.shape(2)[2]
+    graph.facts.require(size >= 1, "at least one hidden unit")
     for index in (1, 2):
         need = f"weights for {len(backwards)} directions of {spell(size)} units, not {spell_shape(node.shape(index))}"
         graph.facts.unify(node.shape(index)[0], len(backwards), need)
@@ -97,11 +98,12 @@ class _Direction:
         if node.has(4):
             lengths = Term(graph, graph.expect(node.value(4), [batch], "lengths")).cast("int64").reshape([batch, 1])
 
+        cells: dict[str, Callable[..., list[Term]]] = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}
+
         def step(number: Size, carried: list[Value]) -> list[Value]:
             place = length - 1 - number if self.backwards else number
             old = [Term(graph, state) for state in carried]
-            cell = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}[node.type]
-            new = cell(Term(graph, row_of(graph, projected.value, 0, place)), *old)
+            new = cells[node.type](Term(graph, row_of(graph, projected.value, 0, place)), *old)
             if lengths is None:
                 return [state.value for state in (*new, new[0])]
             active = lengths > Term.of_size(graph, place, "int64")
@@ -159,8 +161,10 @@ class _Direction:
         return Term(graph, multiply(layer, value.value, swap_last(graph, weight), inputs=(0, index)))
 
     def _gate(self, value: Term, first: int, count: int = 1) -> Term:
-        graph = self.node.graph
-        return Term(graph, part(graph, value.value, len(value.shape) - 1, first * self.size, count * self.size))
+        """Cut along an axis of its own. A cut of the features would keep each small step in the layer's layout."""
+        graph, (*leading, width) = self.node.graph, value.shape
+        gates = value.reshape([*leading, width // self.size, self.size]).value
+        return Term(graph, part(graph, gates, len(leading), first, count)).reshape([*leading, count * self.size])
 
     def _own(self, index: int) -> Term:
         """This direction's part of an input."""

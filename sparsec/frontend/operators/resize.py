@@ -50,6 +50,8 @@ def resize(node: Node) -> Value:
     graph, value = node.graph, node.value(0)
     mode = node.choice("mode", ("nearest", "linear", "cubic", "bilinear")).removeprefix("bi")
     axes = [axis for axis in _axes(node) if not _is_unchanged(axis)]
+    if mode == "nearest" and (factors := _repeats(node, axes)):
+        return _repeat(graph, value, factors)
     if mode != "nearest" and not is_float(value):
         value = graph.cast(value, "float32")
     # The inner axes need a gather, so they are resized while the image is at its smallest.
@@ -85,6 +87,23 @@ def _transform(node: Node) -> str:
 def _is_unchanged(axis: _Axis) -> bool:
     factors = [(axis.scale, 1), *zip(axis.region or (), (0, 1), strict=False)]
     return all(is_constant(term.value) and term.value == number for term, number in factors)
+
+
+def _repeats(node: Node, axes: Sequence[_Axis]) -> dict[int, int]:
+    """For each axis, how often each sample is repeated, if that is all that nearest sampling does."""
+    rounding = "floor" if _is_legacy(node) else node.choice("nearest_mode", _ROUNDINGS)
+    centred = _transform(node) in _TRANSFORMS[:3] and rounding.startswith("round")
+    if not (centred or (_transform(node) in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor")):
+        return {}
+    scales = {axis.number: float(axis.scale.value) if is_constant(axis.scale.value) else 0.0 for axis in axes}
+    whole = all(scale >= 1 and scale.is_integer() for scale in scales.values())
+    return {number: int(scale) for number, scale in scales.items()} if whole else {}
+
+
+def _repeat(graph: Graph, value: Value, factors: dict[int, int]) -> Value:
+    pairs = [(size, factors.get(axis, 1)) for axis, size in enumerate(graph.shape(value))]
+    spaced = graph.reshape(value, [n for size, _ in pairs for n in (size, 1)])
+    return graph.reshape(graph.broadcast_to(spaced, [n for pair in pairs for n in pair]), [a * b for a, b in pairs])
 
 
 def _axes(node: Node) -> list[_Axis]:

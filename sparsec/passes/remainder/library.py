@@ -143,7 +143,7 @@ def _scan(site: Site, call: relax.Call) -> relax.Expr:
 
 def _sort(site: Site, call: relax.Call) -> relax.Expr:
     x, attrs, name = call.args[0], call.attrs, ir.operator_name(call)
-    wanted = attrs.ret_type if name == "topk" else {"sort": "values", "argsort": "indices"}[name]
+    wanted = attrs.ret_type if name == "topk" else "values" if name == "sort" else "indices"
     shape = list((call.ty.fields[0] if wanted == "both" else call.ty).shape.values)
     index_type = "int64" if name == "sort" else str(attrs.dtype)
     kernel = site.kernels.top_k(bool(attrs.largest if name == "topk" else attrs.descending), ir.dtype_of(x), index_type)

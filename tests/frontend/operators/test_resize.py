@@ -15,7 +15,7 @@ def test_every_transform_up_and_down(mode):
     for transform, rounding in zip(TRANSFORMS, roundings, strict=True):
         settings = {"mode": mode, "coordinate_transformation_mode": transform, "nearest_mode": rounding}
         outputs.append(g.op("Resize", x, "", [1.0, 1.0, 0.7, 2.3], **settings))
-        outputs.append(g.op("Resize", x, "", "", [1, 2, 1, 14], **settings))
+        outputs.append(g.op("Resize", x, "", "", [1, 2, 30 if mode == "nearest" else 1, 14], **settings))
     assert_matches_onnxruntime(g.model(*outputs), {"x": g.random(1, 2, 10, 7)})
 
 

@@ -101,7 +101,7 @@ class Evaluator:
     def size(self, size: Size) -> Index:
         if isinstance(size, int):
             return size
-        return self.branch(coordinates=[]).value(size, None, self.parameters)
+        return replace(self, coordinates=[]).value(size, None, self.parameters)
 
     def offset(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         total = tir.index(0)
@@ -114,15 +114,15 @@ class Evaluator:
         sizes = {variable: tir.index(self.size(size)) for variable, size in tensor.sizes.items()}
         return sizes | {axis: tir.index(at) for axis, at in zip(tensor.block.axes, indices, strict=True)}
 
-    def branch(self, **changes: list[Expr]) -> "Evaluator":
+    def branch(self) -> "Evaluator":
         """For an inner scope, whose values must not be remembered outside it."""
-        return replace(self, _known=dict(self._known), **changes)
+        return replace(self, _known=dict(self._known))
 
     def element(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
         if tensor in self.pointers:
             self.addresses.append(offset := self.offset(tensor, indices))
             return hold(decode(self.pointers[tensor][offset], tensor.dtype))
-        key = tensor, tvm_ffi.StructuralKey(tvm_ffi.Array(indices))
+        key = tensor, tvm_ffi.StructuralKey(tvm_ffi.Array(indices))  # type: ignore[call-arg]  # its stub is wrong
         if key not in self._known:
             assert tensor.block
             self._known[key] = hold(self.value(tensor.block.value, tensor, self.variables(tensor, indices)))

@@ -70,7 +70,8 @@ def instantiate(
     function: tirx.PrimFunc, blocks: Sequence[Block], arguments: Sequence[Tensor | tirx.Expr], results: Sequence[Tensor]
 ) -> None:
     """Give the results of one call their formulas."""
-    tensors, sizes = {}, {}
+    tensors: dict[tirx.Var, Tensor] = {}
+    sizes: dict[tirx.Var, tirx.Expr] = {}
     for parameter, argument in zip(function.params, [*arguments, *results], strict=True):
         if isinstance(argument, Tensor):
             tensors[parameter] = argument

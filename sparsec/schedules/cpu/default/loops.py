@@ -66,7 +66,8 @@ def _contiguous_runs(evaluator: Evaluator, result: Tensor) -> list[list[int]]:
     at = [tirx.Var("at", "int64") if axis in axes else tir.index(0) for axis in range(len(result.shape))]
     reduced = {axis.var: tirx.Var("reduced", "int64") for axis in result.block.reduced}
     evaluator.value(result.block.value, result, evaluator.variables(result, at) | reduced)
-    uses = list({tvm_ffi.StructuralKey(use): use for use in evaluator.addresses + evaluator.coordinates}.values())
+    found = evaluator.addresses + evaluator.coordinates
+    uses = list({tvm_ffi.StructuralKey(use): use for use in found}.values())  # type: ignore[call-arg]
     analyzer = tvm.sym.Analyzer()
     runs: list[list[int]] = []
     for axis in axes:
