@@ -14,6 +14,7 @@ from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import Cpu
 from sparsec.offers import Offer
 from sparsec.ops import Chain, Layer, Linear
+from sparsec.ops.loops import LoopSteps
 from sparsec.ops.quantised import IntegerLinear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
@@ -63,6 +64,8 @@ def _demand(graph: Graph, var: Var) -> Demand:
     if isinstance(tokens, int):
         return Demand(tokens, rectified=rectified)
     inputs = [tensor for tensor in graph.inputs() if isinstance(tensor.ty, relax.TensorType) and tensor.ty.shape]
+    if any(graph.spec(user, LoopSteps) for tensor in graph.inputs() for user in graph.users(tensor)):
+        return Demand(4, "generation", rectified)  # a step of a loop sees one token of each sequence
     if sum(map(_is_cache, inputs)) >= 2:
         return Demand(USUAL_TOKENS, "generation", rectified)
     batches = [ir.shape_of(tensor)[0] for tensor in inputs if tensor.ty.ndim]

@@ -81,13 +81,13 @@ def choose(uses: Uses, declared: Declared, sizes: Sizes) -> Shapes:
         name = shapes[port.name][axis]
         if name not in known:
             role = _role(uses, port, axis)
-            size = _total_length(ports, shapes) if role == "total" else _evaluate(name, known)
-            if size is None:
+            found = _total_length(ports, shapes) if role == "total" else _evaluate(name, known)
+            if found is None:
                 role = "length" if role == "total" else role
                 spread = {"length": 2, "image": 32}.get(role, 0) * sizes.step * bool(name)
-                size = getattr(sizes, role) + spread * min(counts.get(role, 0), 3)
+                found = getattr(sizes, role) + spread * min(counts.get(role, 0), 3)
                 counts[role] = counts.get(role, 0) + 1
-            known[name] = size
+            known[name] = found
         shapes[port.name][axis] = known[name] if name else known.pop(name)
     return {name: tuple(shape) for name, shape in shapes.items()}
 

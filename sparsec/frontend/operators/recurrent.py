@@ -92,18 +92,22 @@ class _Direction:
         projected = self._product("input", Term(graph, self._steps_first(0)), 1, 0, _GATES[node.type])
         if node.has(3):
             projected += self._bias()
-        length, batch, _ = projected.shape
-        initial = [self._initial(index, batch) for index in ((5, 6) if node.type == "LSTM" else (5,))]
+        length, batch, width = projected.shape
+        row = [batch, 1, self.size]
+        initial = [
+            graph.reshape(self._initial(index, batch), row) for index in ((5, 6) if node.type == "LSTM" else (5,))
+        ]
         lengths = None
         if node.has(4):
-            lengths = Term(graph, graph.expect(node.value(4), [batch], "lengths")).cast("int64").reshape([batch, 1])
+            lengths = Term(graph, graph.expect(node.value(4), [batch], "lengths")).cast("int64").reshape([batch, 1, 1])
 
         cells: dict[str, Callable[..., list[Term]]] = {"RNN": self._plain, "GRU": self._gru, "LSTM": self._lstm}
 
         def step(number: Size, carried: list[Value]) -> list[Value]:
             place = length - 1 - number if self.backwards else number
             old = [Term(graph, state) for state in carried]
-            new = cells[node.type](Term(graph, row_of(graph, projected.value, 0, place)), *old)
+            given = Term(graph, row_of(graph, projected.value, 0, place)).reshape([batch, 1, width])
+            new = cells[node.type](given, *old)
             if lengths is None:
                 return [state.value for state in (*new, new[0])]
             active = lengths > Term.of_size(graph, place, "int64")
@@ -112,7 +116,8 @@ class _Direction:
         *states, stack = control.repeat(graph, length, initial, step)
         if lengths is not None:
             states = [(lengths > 0).choose(state, 0).value for state in states]
-        return [flip(graph, stack, 0) if self.backwards else stack, *states]
+        stack = graph.reshape(flip(graph, stack, 0) if self.backwards else stack, [length, batch, self.size])
+        return [stack, *(graph.reshape(state, [batch, self.size]) for state in states)]
 
     def _plain(self, given: Term, hidden: Term) -> list[Term]:
         return [self._activate(0, self._product("state", hidden, 2, 0, 1) + given)]
@@ -161,10 +166,13 @@ class _Direction:
         return Term(graph, multiply(layer, value.value, swap_last(graph, weight), inputs=(0, index)))
 
     def _gate(self, value: Term, first: int, count: int = 1) -> Term:
-        """Cut along an axis of its own. A cut of the features would keep each small step in the layer's layout."""
+        """Of a vector, or of [batch, 1, gates * size], whose cut then fuses with the arithmetic on it."""
         graph, (*leading, width) = self.node.graph, value.shape
-        gates = value.reshape([*leading, width // self.size, self.size]).value
-        return Term(graph, part(graph, gates, len(leading), first, count)).reshape([*leading, count * self.size])
+        if not leading:
+            return Term(graph, part(graph, value.value, 0, first * self.size, count * self.size))
+        return Term(
+            graph, part(graph, value.reshape([leading[0], width // self.size, self.size]).value, 1, first, count)
+        )
 
     def _own(self, index: int) -> Term:
         """This direction's part of an input."""
