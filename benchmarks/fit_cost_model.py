@@ -35,7 +35,8 @@ CPU = host_cpu()
 HOPELESS = 2.2  # times the best prediction; such formats are not measured
 MOST_FORMATS = 9
 ROUNDS = 9
-FLOORS = {"multiply": 0.15}  # two a cycle; a lower price would fit here, and mislead at other vector widths
+# Two multiplications a cycle, and half a mispredicted branch. Less may fit here, and mislead at other vector widths.
+FLOORS = {"multiply": 0.15, "surprise": 2.5}
 
 
 @dataclass
@@ -88,6 +89,9 @@ def cases() -> Iterator[Case]:
         yield Case((2048, 2048), 0.85, structure, 1, cached=False)
     for structure, zeros in (("groups", 0.5), ("groups", 0.75), ("neurons", 0.5)):
         yield Case((1024, 768), zeros, structure, 128)
+    for shape in ((1536, 768), (768, 1536)):
+        yield from (Case(shape, 0, "1x1", tokens, cached=False) for tokens in (24, 64, 128))
+        yield from (Case(shape, zeros, "1x1", 1, cached=False) for zeros in (0.75, 0.92))
 
 
 def measure(case: Case) -> dict[str, float]:
@@ -99,6 +103,7 @@ def measure(case: Case) -> dict[str, float]:
     outputs, inputs = case.shape
     task, here = Task(case.layer, [(case.tokens, inputs)], (case.tokens, outputs), case.input_density), ThisMachine()
     chosen = (hopeful if len(hopeful) > 2 else ranked[:3])[:MOST_FORMATS]
+    chosen += [format for format in hopeful[MOST_FORMATS:] if format.name == "dense"]
     trials = {
         repr(format): here.load(build_trial(task, format, Options(threads=1), CPU), task.inputs()) for format in chosen
     }

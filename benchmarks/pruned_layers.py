@@ -58,7 +58,7 @@ def measure(path: Path, columns: int, forced: Sequence[str]) -> Layer:
     (right,) = calls["onnxruntime"]()
     answers = [module.run(None, feed)[0] for module in modules.values()]
     if mkl_sparse.library():
-        calls["MKL"] = mkl_sparse.product(weight, feed["x"].T) if weight.nnz else partial(np.zeros_like, right.T)
+        calls["MKL"] = mkl_sparse.product(weight, feed["x"].T)
         answers.append(calls["MKL"]().T)
     for answer in answers:
         np.testing.assert_allclose(answer, right, atol=1e-4 * np.abs(right).max())

@@ -6,6 +6,7 @@ from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
 from sparsec.formats.format import Format
 from sparsec.formats.hyb import Hyb
+from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.base import RowFormat
@@ -28,6 +29,7 @@ def cpu_formats(cpu: Cpu) -> tuple[Format, ...]:
     return (
         Dense(height=4 if cpu.registers == 16 else 6, tile=roomy),
         *(Sell(height=height, tile=tile) for tile in (snug, 240, 4 * held)),
+        *(Interleaved(tile=tile) for tile in (snug, 240)),
         Csr("uint16"),
         Csr("int32"),
         Bsr(block=(1, 4), height=height, tile=snug),

@@ -34,8 +34,7 @@ class NOfM(Format):
         return np.min_scalar_type((1 << POSITION_BITS * self.n) - 1)
 
     def refusal(self, pattern: Pattern) -> str | None:
-        n, m = pattern.n_of_m or (1, 1)
-        if not pattern.n_of_m or min(n * math.ceil(self.m / m), self.m) > self.n:
+        if pattern.fullest_group[self.m] > self.n:
             return f"its zeros do not follow the pattern {self.n}:{self.m}"
         return None
 

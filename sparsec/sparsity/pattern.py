@@ -25,12 +25,18 @@ class Pattern:
     empty_rows: int
     empty_columns: int
     block_fill: Mapping[tuple[int, int], float]  # non-zeros per slot, among blocks that hold any
-    n_of_m: tuple[int, int] | None  # no group of m inputs has more than n non-zeros, and most have n
+    fullest_group: Mapping[int, int]  # by size, the most non-zeros in any group of that many inputs of a row
 
     @property
     def sparsity(self) -> float:
         size = self.rows * self.columns
         return 1 - self.nonzeros / size if size else 0.0
+
+    @property
+    def n_of_m(self) -> tuple[int, int] | None:
+        """No group of m inputs has more than n non-zeros, and most have n."""
+        limits = ((n, m) for m, n in self.fullest_group.items() if 0 < n < min(m, self.columns))
+        return next(((n, m) for n, m in limits if 1 - self.sparsity >= _FULL_ENOUGH * n / m), None)
 
     @property
     def live_density(self) -> float:
@@ -65,7 +71,8 @@ class Pattern:
 def find_pattern(matrix: Matrix) -> Pattern:
     rows, columns = matrix.shape
     if matrix.nonzeros == matrix.size:
-        return Pattern(rows, columns, matrix.size, columns, 0.0, 0, 0, dict.fromkeys(BLOCK_SHAPES, 1.0), None)
+        groups = {size: min(size, columns) for size in GROUP_SIZES}
+        return Pattern(rows, columns, matrix.size, columns, 0.0, 0, 0, dict.fromkeys(BLOCK_SHAPES, 1.0), groups)
     csr = matrix.csr
     lengths = np.diff(csr.indptr)
     sample = _sample_bands(csr)
@@ -78,7 +85,7 @@ def find_pattern(matrix: Matrix) -> Pattern:
         empty_rows=int(np.count_nonzero(lengths == 0)),
         empty_columns=int(np.count_nonzero(~matrix.used_columns)),
         block_fill={shape: _block_fill(sample, shape) for shape in BLOCK_SHAPES},
-        n_of_m=_n_of_m(csr, sample),
+        fullest_group={size: _fullest_group(csr, sample, size) for size in GROUP_SIZES},
     )
 
 
@@ -106,14 +113,9 @@ def _block_fill(csr: scipy.sparse.csr_array, shape: tuple[int, int]) -> float:
     return float(csr.nnz / (blocks * shape[0] * shape[1]))
 
 
-def _n_of_m(csr: scipy.sparse.csr_array, sample: scipy.sparse.csr_array) -> tuple[int, int] | None:
-    def fullest_group(matrix: scipy.sparse.csr_array, size: int) -> int:
+def _fullest_group(csr: scipy.sparse.csr_array, sample: scipy.sparse.csr_array, size: int) -> int:
+    def fullest(matrix: scipy.sparse.csr_array) -> int:
         keys = _block_keys(matrix, (1, size))
         return int(np.diff(np.flatnonzero(np.diff(keys, prepend=-1, append=-1))).max(initial=0))
 
-    density = csr.nnz / (csr.shape[0] * csr.shape[1])
-    for size in GROUP_SIZES:
-        most = fullest_group(sample, size)
-        if 0 < most < size and density >= _FULL_ENOUGH * most / size and fullest_group(csr, size) == most:
-            return most, size
-    return None
+    return size if fullest(sample) == size else fullest(csr)

@@ -6,7 +6,9 @@ from statistics import fmean
 from typing import Literal
 
 from sparsec.formats import Format, cpu_formats, row_formats
+from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.narrow import VALUE_BYTES
+from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.gathered import Switched
 from sparsec.hardware import Cpu, usable_cores
 from sparsec.offers import Offer, SecondCopy, family_of
@@ -25,7 +27,8 @@ _FEW_TOKENS = 8
 _MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too
 _TOLERATED_LOSS = 1.1  # with the usual tokens, for the sake of one token
 _WORTH_A_COPY = 1.25
-_LEAD = 1.25  # over dense, with one token
+_SHARING_DENSITY = 0.15  # below it, rows have too few columns in common to repay the matching
+_LEAD = 1.5  # over dense, with one token
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,33 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
     bidder = _Bidder(layer.pattern, VALUE_BYTES[layer.stored], demand, cpu)
     asked = asked_format(layer.origin.name, options)
     panels = [bidder.offer(format) for format in cpu_formats(cpu)]
+    if layer.pattern.live_density < _SHARING_DENSITY:
+        panels = [o for o in panels if o.answers(asked) or not isinstance(o.format, RegisterTiles)]
     rows = [bidder.offer(format) for format in row_formats(cpu, options.threads or usable_cores())]
     switches = demand.rectified and demand.tokens == 1
     rows = [offer for offer in rows if switches or asked == offer.format.name or not isinstance(offer.format, Switched)]
     on_request = [offer for offer in rows if offer.answers(asked) and not any(o.answers(asked) for o in panels)]
     if not SINGLE_CALLS[demand.varies]:
+        panels = [offer for offer in panels if not isinstance(offer.format, Interleaved)]
         return panels + (rows if demand.tokens < _MANY_TOKENS else on_request)
     fastest = min(offer.seconds for offer in panels)
+    panels = [offer for offer in panels if not _is_dense(offer)]  # dense rows are as good, and far better for one
     versatile = [o for o in rows if o.seconds <= _TOLERATED_LOSS * fastest or _is_dense(o) or o in on_request]
-    if asked == "auto":
-        panels = [bidder.with_second_copy(offer, rows) for offer in panels]
+    if asked == "auto" and _needs_a_copy(panels + versatile, rows, demand):
+        panels = [bidder.with_second_copy(offer, _best_for_one(rows)) for offer in panels]
     return panels + versatile
+
+
+def _needs_a_copy(single: list[Offer], rows: list[Offer], demand: Demand) -> bool:
+    """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
+    alone, few = min(single, key=lambda offer: offer.cost), _best_for_one(rows)
+    dense = next(offer for offer in rows if _is_dense(offer))
+    matters = demand.varies == "generation" or _LEAD * alone.other_seconds > dense.other_seconds
+    return matters and not _is_dense(few) and alone.other_seconds >= _WORTH_A_COPY * few.other_seconds
+
+
+def _best_for_one(rows: list[Offer]) -> Offer:
+    return min((offer for offer in rows if not offer.refusal), key=lambda offer: offer.other_seconds)
 
 
 @dataclass(frozen=True)
@@ -70,12 +89,8 @@ class _Bidder:
         size = stored_bytes(format, self.pattern, self.value_bytes)
         return Offer(format, seconds, size, other_seconds=self._single_calls(format))
 
-    def with_second_copy(self, offer: Offer, rows: list[Offer]) -> Offer:
-        """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
-        few = min((other for other in rows if not other.refusal), key=lambda other: other.other_seconds)
-        dense = next(other for other in rows if _is_dense(other))
-        needed = self.demand.varies == "generation" or _LEAD * offer.other_seconds > dense.other_seconds
-        if _is_dense(offer) or _is_dense(few) or not needed or offer.other_seconds < _WORTH_A_COPY * few.other_seconds:
+    def with_second_copy(self, offer: Offer, few: Offer) -> Offer:
+        if _is_dense(offer) or offer.refusal:
             return offer
         most = 1
         while most < _FEW_TOKENS and self._seconds(few.format, most + 1) < self._seconds(offer.format, most + 1):

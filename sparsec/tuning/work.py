@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparsec.formats import Format
@@ -11,6 +11,7 @@ from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
 from sparsec.formats.hyb import Hyb
+from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.lookup import DenseLookup, Lookup
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
@@ -20,6 +21,7 @@ from sparsec.formats.rows.gathered import Gathered, Switched
 from sparsec.formats.sliced import Sliced
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.panels import LINE, PANEL, granule
+from sparsec.schedules.cpu.products.interleaved import rows_together
 from sparsec.schedules.cpu.products.sliced import CHAINS, bundle_of
 from sparsec.schedules.cpu.products.tile import most_vectors
 from sparsec.schedules.cpu.rows.layer import TOKEN_BLOCK
@@ -59,6 +61,8 @@ def count_work(
     if isinstance(format, Lookup):
         return _lookup_work(format, pattern, tokens, cpu, value_bytes, input_density)
     size = stored_bytes(format, pattern, value_bytes)
+    if isinstance(format, Interleaved) and tokens == 1:
+        return _lone_token_work(format, pattern, size, cpu)
     full, rest = divmod(tokens, PANEL)
     work: Counter[str] = Counter({"call": 1, "byte": size, "panel_byte": size * math.ceil(tokens / PANEL)})
     for count, width in ((full, PANEL), (bool(rest), math.ceil(rest / granule(cpu)) * granule(cpu))):
@@ -70,13 +74,15 @@ def count_work(
 def _panel_work(format: Format, pattern: Pattern, width: int, cpu: Cpu) -> Work:
     vectors, lines = width // cpu.lanes, math.ceil(width / LINE)
     walk = _walk(format, pattern)
+    if isinstance(format, Interleaved):
+        together = rows_together(format, vectors)
+        walk = replace(walk, rows=together, loops=walk.passes / together)
     rows = walk.rows * (bundle_of(format, vectors) if isinstance(format, Sliced) else 1)
     groups = math.ceil(vectors / most_vectors(cpu, walk.rows, walk.sharing))
     reach = max(min(walk.reach, pattern.columns - pattern.empty_columns), 1) * _FEATURE_BYTES
     beyond_l1, beyond_l2 = (max(1 - size / reach, 0) for size in (cpu.l1_bytes * _USABLE, cpu.l2_bytes * _USABLE))
-    bands = math.ceil(pattern.rows * 4 * _FEATURE_BYTES / cpu.l2_bytes)
     fetched = groups * math.ceil(math.ceil(vectors / groups) * cpu.lanes / LINE)  # a group may end within a line
-    first_loads = min(pattern.columns * bands, walk.loads)
+    first_loads = min(pattern.columns * _bands(pattern, cpu), walk.loads)
     return {
         "multiply": walk.multiplies * vectors,
         "stall": walk.multiplies * vectors * max(CHAINS * groups / (rows * vectors) - 1, 0),
@@ -91,6 +97,16 @@ def _panel_work(format: Format, pattern: Pattern, width: int, cpu: Cpu) -> Work:
         "input_line": first_loads * lines,
         "output_line": pattern.rows * lines,
     }
+
+
+def _lone_token_work(format: Interleaved, pattern: Pattern, size: int, cpu: Cpu) -> Work:
+    edges = {"input_line": pattern.columns * _bands(pattern, cpu), "output_line": 3 * pattern.rows}
+    return {"call": 1, "byte": size, "gather_1": format.values(pattern), "scatter": format.segments(pattern)} | edges
+
+
+def _bands(pattern: Pattern, cpu: Cpu) -> int:
+    """A band's outputs take a quarter of the L2 cache."""
+    return math.ceil(pattern.rows * 4 * _FEATURE_BYTES / cpu.l2_bytes)
 
 
 def _walk(format: Any, pattern: Pattern) -> Walk:

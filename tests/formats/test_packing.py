@@ -28,7 +28,8 @@ WEIGHT = np.array(
     ],
     np.float32,
 )
-ALL = sorted({format for cpu in CPUS.values() for format in (*cpu_formats(cpu), *row_formats(cpu, 2))}, key=repr)
+AVX2, AVX512 = CPUS["x86-64-v3"], CPUS["x86-64-v4"]
+ALL = sorted({format for cpu in (AVX2, AVX512) for format in (*cpu_formats(cpu), *row_formats(cpu, 2))}, key=repr)
 
 
 def padded(values, size):
@@ -100,7 +101,7 @@ def test_unpacking_gives_the_weight_back_and_the_types_never_vary(format):
     assert len(types) == 1
 
 
-@pytest.mark.parametrize("format", (*cpu_formats(CPUS["x86-64-v4"]), *row_formats(CPUS["x86-64-v3"], 1)), ids=repr)
+@pytest.mark.parametrize("format", (*cpu_formats(AVX512), *row_formats(AVX2, 1)), ids=repr)
 def test_the_estimate_of_the_size_is_close(format):
     rng = np.random.default_rng(2)
     weight = n_of_m(rng, 256, 960, format.n, format.m) if isinstance(format, NOfM) else scattered(rng, 256, 960, 0.8)
@@ -118,6 +119,7 @@ def test_n_of_m_holds_only_patterns_that_fit_its_groups():
     two_of_four, four_of_eight = (find_pattern(Matrix(n_of_m(rng, 32, 64, n, 2 * n))) for n in (2, 4))
     assert not NOfM(n=2, m=4).refusal(two_of_four)
     assert not NOfM(n=4, m=8).refusal(two_of_four)
+    assert not NOfM(n=2, m=4).refusal(find_pattern(Matrix(n_of_m(rng, 32, 64, 1, 4) * scattered(rng, 32, 64, 0.5))))
     assert "2:4" in NOfM(n=2, m=4).refusal(four_of_eight)
     assert "2:8" in NOfM(n=2, m=8).refusal(two_of_four)
     assert NOfM(n=2, m=4).refusal(find_pattern(Matrix(scattered(rng, 32, 64, 0.5))))

@@ -7,6 +7,7 @@ import pytest
 
 from sparsec import compiler
 from sparsec.errors import OptionError
+from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.rows.base import RowFormat
 from sparsec.hardware import CPUS
 from sparsec.ir import spec_of
@@ -17,7 +18,7 @@ from tests.graphs import Graph, assert_matches_onnxruntime
 from tests.matrices import n_of_m
 from tests.networks import kernels
 
-SIZE = 512
+SIZE = 384
 NAMES = ("encoder.0.up", "encoder.0.down", "head")
 
 
@@ -41,20 +42,20 @@ def planned(model, **options):
 
 @pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64-v4", "aarch64"])
 @pytest.mark.parametrize(
-    ("sparsity", "block", "tokens", "families"),
+    ("sparsity", "block", "tokens", "family"),
     [
         (0, (1, 1), 128, "dense"),
         (0.1, (1, 1), 128, "dense"),
         (0, (1, 1), 1, "dense"),
-        (0.9, (1, 1), 128, "sell tiles"),
+        (0.9, (1, 1), 128, "sell"),
         (0.9, (4, 4), 128, "bsr"),
         (0.9, (4, 1), 128, "bsr"),
         (0.95, (1, 1), 1, "sell"),
     ],
 )
-def test_the_choice_follows_the_pattern_and_the_token_count(arch, sparsity, block, tokens, families):
+def test_the_choice_follows_the_pattern_and_the_token_count(arch, sparsity, block, tokens, family):
     (layer,) = planned(single(Graph().weight(SIZE, SIZE, sparsity, block), tokens), arch=arch)
-    assert layer.plan.format.startswith(tuple(families.split()))
+    assert layer.plan.format.startswith(family)
     assert isinstance(layer.format, RowFormat) == (tokens == 1)
     assert f"{sparsity:.0%} zeros" in layer.plan.reason or block != (1, 1)
     assert "dense" in [candidate.format for candidate in layer.plan.candidates]
@@ -105,7 +106,8 @@ def decoder_block(sparsity, cached):
     return g.model(*outputs), lambda count: {"x": g.random(1, count, 256)} | {n: g.random(1, 2, 3, 4) for n in names}
 
 
-def test_a_model_that_generates_switches_between_two_copies_at_run_time():
+def test_a_model_that_generates_switches_between_two_copies_at_run_time(monkeypatch):
+    monkeypatch.setattr("sparsec.tuning.linear._WORTH_A_COPY", 0)  # a layer this small gains little
     model, feed = decoder_block(0.9, cached=True)
     module = assert_matches_onnxruntime(model, *map(feed, (1, 2, 4, 5, 8, 9, 70)))
     assert all("a second copy" in layer.reason for layer in module.layers)
@@ -116,6 +118,16 @@ def test_a_model_that_reads_whole_sequences_holds_its_weights_once():
     assert not any(layer.second_copy for layer in planned(decoder_block(0.9, cached=False)[0]))
 
 
+def test_a_layer_whose_batch_varies_serves_one_token_from_its_only_copy():
+    weight = Graph().weight(2100, 2100, 0.9)
+    (layer,) = planned(single(weight, "batch"), arch="x86-64-v3")
+    assert isinstance(layer.format, Interleaved)
+    assert layer.plan.bytes < weight.nbytes / 7
+    model, _ = three_layers(sparsity=0.9)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    assert_matches_onnxruntime(model, *({"x": Graph().random(count, 96)} for count in (1, 2, 30, 65)))
+
+
 def test_dense_weights_are_never_held_twice():
     model, feed = decoder_block(0, cached=True)
     module = assert_matches_onnxruntime(model, *map(feed, (1, 3, 70)))
@@ -124,9 +136,9 @@ def test_dense_weights_are_never_held_twice():
 
 def test_only_a_layer_after_a_relu_keeps_a_copy_by_column():
     g = Graph()
-    x = g.input("x", [1, 2048])
+    x = g.input("x", [1, 1536])
     for activation in ("Relu", "Tanh", "Tanh"):
-        x = g.op(activation, g.linear(x, 2048, 2048, 0.9))
+        x = g.op(activation, g.linear(x, 1536, 1536, 0.9))
     assert [layer.plan.format for layer in planned(g.model(x), arch="x86-64-v3")] == ["sell", "csc+sell", "sell"]
 
 

@@ -56,7 +56,9 @@ class _StageCode:
         """Its first row, and how many it has."""
         return let(self._line(number)[0]), let(self._line(number)[1])
 
-    def compute(self, on: PanelSteps, x: Pointer, inputs: Expr, y: Pointer, band: Expr, data: StepData) -> None:
+    def compute(
+        self, on: PanelSteps, x: Pointer, inputs: Expr, tokens: Expr, y: Pointer, band: Expr, data: StepData
+    ) -> None:
         rows = self.band(band)[1]
         arrays = [self.packed + self._line(band)[2 + number] for number in range(len(self.stage.dtypes))]
         if isinstance(self.stage.format, Integer):
@@ -65,7 +67,8 @@ class _StageCode:
         # Sums may come in any order, so the leading ones are the product's starting value.
         start, rest = self.banded.split(lambda step: not isinstance(step, Bias | Residual))
         on.run(start, None, y, rows, data)
-        invoke(product(self.stage.format, self.stage.dtypes, on.cpu, on.widths), x, y, rows, inputs, on.width, *arrays)
+        multiply = product(self.stage.format, self.stage.dtypes, on.cpu, on.widths)
+        invoke(multiply, x, y, rows, inputs, tokens, on.width, *arrays)
         if rest:
             on.run(rest, y, y, rows, data.after(start))
 
@@ -93,9 +96,9 @@ def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, .
             data = code.data.at(panel, row)
             if side_code:
                 held = scratch(rows * PANEL)
-                side_code.compute(on, source, inputs, held, band, side_code.data.at(panel, row))
+                side_code.compute(on, source, inputs, tokens - panel * PANEL, held, band, side_code.data.at(panel, row))
                 data = StepData(data.constants, outputs, [held, *data.operands])
-            code.compute(on, source, inputs, y + (panel * outputs + row) * PANEL, band, data)
+            code.compute(on, source, inputs, tokens - panel * PANEL, y + (panel * outputs + row) * PANEL, band, data)
 
         def finish_panel(panel: Expr) -> None:
             on, result = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), y + panel * outputs * PANEL

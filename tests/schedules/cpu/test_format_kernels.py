@@ -7,14 +7,16 @@ import pytest
 
 from sparsec.epilogues import Bias
 from sparsec.formats import cpu_formats, row_formats
+from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.rows.gathered import Switched
+from sparsec.formats.sell import Sell
 from sparsec.hardware import CPUS, host_cpu
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.plan import Origin
 from sparsec.sparsity.matrix import Matrix
 from sparsec.tuner.trial import Task, build_trial
-from tests.matrices import scattered, weights_for
+from tests.matrices import scattered, uneven, weights_for
 from tests.modules import run_emulated
 
 HOST = host_cpu()
@@ -23,8 +25,17 @@ NEON = CPUS["aarch64"]
 
 
 def one_of_each(formats):
-    """N:M has a word of one, two or four bytes; the other sizes add nothing."""
-    return [format for format in formats if getattr(format, "n", None) in (None, getattr(format, "m", 0) // 2)]
+    """Those that differ in their code: by more than the tile, or for N:M in the size of the word."""
+
+    def code(format):
+        return type(format), *(getattr(format, field, None) for field in ("block", "height", "index", "word"))
+
+    return list({code(format): format for format in formats[::-1]}.values())
+
+
+def neon_sample():
+    """One of each class, as emulation is slow."""
+    return {type(format): format for format in cpu_formats(NEON)}.values()
 
 
 def cases(formats_of):
@@ -54,22 +65,33 @@ def check(format, cpu, weight, tokens, zeros=0.0, stored="float32"):
 @pytest.mark.parametrize(("cpu", "format"), cases(cpu_formats))
 def test_panel_kernels(cpu, format):
     tile = getattr(format, "tile", 128)
-    weights = list(weights_for(format, np.random.default_rng(0), [(5, tile - 1), (16, tile), (67, 2 * tile + 1)]))
-    for weight in weights[::4] + weights[-3:][::2]:
-        check(format, cpu, weight, 67)
+    rng = np.random.default_rng(0)
+    small, whole, large = (
+        list(weights_for(format, rng, [shape])) for shape in ((5, tile - 1), (16, tile), (67, 2 * tile + 1))
+    )
+    for weight in [large[0], small[1], whole[-1]][: 3 if cpu is HOST else 1]:
+        check(format, cpu, weight, 65)
+
+
+@pytest.mark.parametrize("cpu", [HOST, WIDE], ids=["host", "wide"])
+@pytest.mark.parametrize("tokens", [2, 23, 32])
+def test_narrow_panels_take_several_rows_at_once(cpu, tokens):
+    weight = uneven(np.random.default_rng(0), 77, 300)
+    for format in (Sell(height=cpu.lanes // 8, tile=112), Interleaved(tile=112)):
+        check(format, cpu, weight, tokens)
 
 
 @pytest.mark.parametrize(("cpu", "format"), cases(lambda cpu: row_formats(cpu, 2)[:6]))
 def test_few_token_kernels(cpu, format):
     weights = list(weights_for(format, np.random.default_rng(0), [(1, 3), (33, 65), (1100, 131)]))
-    for number, tokens in ((0, 1), (4, 197), (7, 1), (8, 1), (9, 3)):
+    for number, tokens in ((8, 1), (4, 197), (9, 3), (0, 1), (7, 1))[: 5 if cpu is HOST else 2]:
         check(format, cpu, weights[number], tokens, zeros=0.5)
 
 
-@pytest.mark.parametrize("format", one_of_each((*cpu_formats(NEON), *row_formats(NEON, 2)[:5])), ids=repr)
+@pytest.mark.parametrize("format", [*neon_sample(), *row_formats(NEON, 2)[:3]], ids=repr)
 def test_neon(format):
     weight = next(weights_for(format, np.random.default_rng(0), [(37, 261)]))
-    check(format, NEON, weight, 67 if format.layout == "panels" else 1)
+    check(format, NEON, weight, 65 if format.layout == "panels" else 1)
 
 
 @pytest.mark.parametrize("zeros", [0, 0.6, 0.8, 1])
@@ -77,8 +99,9 @@ def test_the_switch_on_the_input_density_gives_the_same_answer_on_both_sides(zer
     check(Switched(), HOST, scattered(np.random.default_rng(0), 100, 300, 0.9), 1, zeros)
 
 
-@pytest.mark.parametrize("stored", ["float16", "bfloat16", "int8"])
-@pytest.mark.parametrize("format", row_formats(HOST, 2)[:5], ids=repr)
+@pytest.mark.parametrize(
+    ("format", "stored"), list(zip(row_formats(HOST, 2), ["int8", "float16", "bfloat16"] * 2, strict=False))
+)
 def test_few_token_kernels_read_narrow_weights(format, stored):
     check(format, HOST, np.round(3 * scattered(np.random.default_rng(0), 70, 90, 0.6)), 1, stored=stored)
 

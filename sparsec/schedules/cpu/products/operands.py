@@ -16,5 +16,6 @@ class Operands:
     y: Pointer
     rows: Expr
     columns: Expr
+    tokens: Expr  # from the panel's first to the tensor's last
     vectors: int  # of the panel that hold tokens
     arrays: Sequence[Pointer]  # as the format packed them
