@@ -50,6 +50,3 @@ class QuantisedMatrix(Matrix):
 
     def scaled(self, factors: np.ndarray) -> "QuantisedMatrix":
         return QuantisedMatrix(self.levels, self.scales * np.asarray(factors, np.float32).reshape(-1, 1), self.group)
-
-    def rows(self, which: slice | np.ndarray) -> "QuantisedMatrix":
-        return QuantisedMatrix(self.levels[which], self.scales[which], self.group)

@@ -53,17 +53,13 @@ def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
 
 
 def interleave(planes: Sequence[Expr]) -> list[Expr]:
-    """From four vectors of one input's bytes each, four vectors of words. `in_token_order` sorts their lanes."""
+    """From four vectors of one input's bytes each, four vectors of words.
+
+    It works within 16 bytes, as the instructions do, so vector v comes from bytes 4v to 4v + 3 of every 16.
+    """
     a, b, c, d = map(let, planes)
     halves = zip(_unpack(a, b, "int8"), _unpack(c, d, "int8"), strict=True)
     return [as_type(words, "int32") for low, high in halves for words in _unpack(low, high, "int16")]
-
-
-def in_token_order(sums: Sequence[Expr]) -> list[Expr]:
-    """`interleave` works within 16 bytes, as the instructions do, so vector v has tokens 4v..4v+3 of every 16."""
-    lanes = lanes_of(sums[0])
-    source = [token % 16 // 4 * lanes + token // 16 * 4 + token % 4 for token in range(4 * lanes)]
-    return [shuffle(sums, source[start : start + lanes]) for start in range(0, 4 * lanes, lanes)]
 
 
 def _unpack(first: Expr, second: Expr, dtype: str) -> list[Expr]:
