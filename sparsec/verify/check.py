@@ -19,6 +19,8 @@ from sparsec.verify.sensitivity import excusable_rms
 from sparsec.verify.tolerances import Difference, Tolerances
 from sparsec.verify.uses import Uses
 
+_NOTABLE_RMS = 0.15
+
 Answers = Mapping[str, np.ndarray]
 
 
@@ -120,8 +122,11 @@ def _generated(uses: Uses, module: Any, reference: Reference) -> Iterator[tuple[
             done.append(shapes)
             yield feeds, got, want
             break
-    if not done and refusals:
-        raise VerificationError(f"the module refuses inputs that onnxruntime accepts, of shape {refusals[0]}")
+    if refusals:
+        message = f"the module refuses inputs that onnxruntime accepts, of shape {refusals[0]}"
+        if not done:
+            raise VerificationError(message)
+        warnings.warn(message, SparsecWarning, stacklevel=4)
     if not done:
         raise Unavailable(f"no generated input suits it, so pass real ones with --inputs ({failures[0]})")
 
@@ -153,6 +158,12 @@ def _warn_of_excuses(differences: list[Difference], weights: str | None) -> None
     for difference in differences:
         if difference.tie:
             message = f"the output {difference.name!r} is a choice that rounding can flip: {difference.detail}"
+            warnings.warn(message, SparsecWarning, stacklevel=4)
+        elif difference.detail and difference.relative_rms > _NOTABLE_RMS:
+            message = (
+                f"the output {difference.name!r} is {difference.relative_rms:.2g} from onnxruntime's (relative RMS "
+                "error). Rounding alone moves this model that far, so verification could miss a fault of that size"
+            )
             warnings.warn(message, SparsecWarning, stacklevel=4)
 
 

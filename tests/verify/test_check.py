@@ -197,3 +197,13 @@ def test_rounding_inside_the_model_is_noise_but_a_small_fault_is_not():
     module = sparsec.compile(model(1.0))
     with pytest.raises(VerificationError):
         verify(read_model(model(1.01)), module)
+
+
+def test_a_module_that_refuses_only_some_valid_inputs_is_reported():
+    def refuse_single(array):
+        if len(array) == 1:
+            raise InputError("needs a larger batch")
+        return array
+
+    with pytest.warns(SparsecWarning, match="refuses inputs that onnxruntime accepts.*needs a larger batch"):
+        verify(read_model(network()), Stub(network(), refuse_single))

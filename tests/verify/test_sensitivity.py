@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import sparsec
+from sparsec.errors import SparsecWarning
 from sparsec.frontend.read import read_model
 from sparsec.tools.timing import onnxruntime_session
 from sparsec.verify import verify
@@ -37,6 +38,7 @@ def test_only_a_deep_model_is_excused():
 
 def test_a_deep_model_passes_and_another_models_answer_does_not():
     module = onnxruntime_session(chaotic(14, gain=0.73001), 1)
-    assert verify(read_model(chaotic(14)), module, FEED).outputs[0].relative_rms > 0.15
+    with pytest.warns(SparsecWarning, match="could miss a fault"):
+        assert verify(read_model(chaotic(14)), module, FEED).outputs[0].relative_rms > 0.15
     with pytest.raises(sparsec.SparsecError, match="differs from onnxruntime"):
         verify(read_model(chaotic(14, seed=1)), module, FEED)
