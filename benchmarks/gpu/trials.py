@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from sparsec import backend, ir, ops
+from sparsec.epilogues import Step
 from sparsec.hardware import Gpu
 from sparsec.runtime.module import Module
 from sparsec.schedules import tir
@@ -14,12 +15,14 @@ from sparsec.schedules.cuda.schedule import Schedule
 from sparsec.sparsity.matrix import Matrix
 
 
-def trial_function(schedule: Schedule, outputs: int, inputs: int) -> tirx.PrimFunc:
+def trial_function(schedule: Schedule, outputs: int, inputs: int, epilogue: tuple[Step, ...] = ()) -> tirx.PrimFunc:
     dtype = str(schedule.format.dtype)
-    return layer_function(Product(outputs, inputs, (), (dtype,), dtype), ((schedule, 0),), _arrays(schedule))
+    return layer_function(Product(outputs, inputs, epilogue, (dtype,), dtype), ((schedule, 0),), _arrays(schedule))
 
 
-def build_trial(schedules: Sequence[Schedule], outputs: int, inputs: int, gpu: Gpu) -> Module:
+def build_trial(
+    schedules: Sequence[Schedule], outputs: int, inputs: int, gpu: Gpu, epilogue: tuple[Step, ...] = ()
+) -> Module:
     """`Packed.feed` in device/cases.py makes its inputs. All outputs but the chosen one are empty, and cost nothing."""
     tokens, chosen, extent = (tirx.Var(name, "int64") for name in ("tokens", "chosen", "extent"))
     dtype = str(schedules[0].format.dtype)
@@ -28,16 +31,16 @@ def build_trial(schedules: Sequence[Schedule], outputs: int, inputs: int, gpu: G
         relax.Var(name, relax.TensorType([tirx.Var(name, "int64")], str(array.dtype)))
         for name, array in _arrays(schedules[0]).items()
     ]
-    functions = [trial_function(schedule, outputs, inputs) for schedule in schedules]
+    functions = [trial_function(schedule, outputs, inputs, epilogue) for schedule in schedules]
+    constants = [ir.constant(values) for step in epilogue for values in step.constants]
     builder = relax.BlockBuilder()
     with builder.function("main", [x, *arrays, relax.Var("sizes", relax.TensorType([chosen, extent, 0], "uint8"))]):
         results = []
         for number, function in enumerate(functions):
             rows = tirx.Select(tirx.EQ(chosen, tir.index(number)), tokens, tir.index(0))
             result = relax.TensorType([rows, outputs], dtype)
-            results.append(
-                builder.emit(ir.call(ops.Kernel(tir.symbol_of(function)), [x, *arrays, extent, tokens], result))
-            )
+            arguments = [x, *constants, *arrays, extent, tokens]
+            results.append(builder.emit(ir.call(ops.Kernel(tir.symbol_of(function)), arguments, result)))
         builder.emit_func_output(relax.Tuple(results))
     module = builder.get()
     for function in functions:

@@ -3,7 +3,19 @@
 import numpy as np
 
 from benchmarks.gpu.device.cases import make_weight
+from sparsec.epilogues import Bias, Norm
 from tests.graphs import Graph
+
+
+def normed(outputs):
+    """An epilogue, and the same in numpy."""
+    bias, gain, shift = np.random.default_rng(0).standard_normal((3, outputs), np.float32)
+
+    def apply(y):
+        centred = y + bias - (y + bias).mean(axis=1, keepdims=True)
+        return centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5) * gain + shift
+
+    return (Bias(bias), Norm(True, 1e-5, gain, shift)), apply
 
 
 def bert(width=32, heads=2, layers=2, vocabulary=50):

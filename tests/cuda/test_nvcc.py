@@ -17,6 +17,7 @@ from sparsec.schedules.cuda.tensor_cores import TensorCores
 from tests.cuda import models
 
 pytestmark = pytest.mark.usefixtures("toolkit")
+NORMED, _ = models.normed(4096)
 
 
 def assert_no_spills(report, architectures):
@@ -27,11 +28,15 @@ def assert_no_spills(report, architectures):
     assert not re.findall(r".*(?:warning|Performance Loss).*", report)
 
 
-def compile_schedules(schedules, arch):
+def source_of(schedules, epilogue):
     splitter = Splitter()
     for schedule in schedules:
-        splitter.host_part(trial_function(schedule, 4096, 4096))
-    binary = nvcc.compile_source(cuda_source(splitter.kernels), Gpu(arch))
+        splitter.host_part(trial_function(schedule, 4096, 4096, epilogue))
+    return cuda_source(splitter.kernels)
+
+
+def compile_schedules(schedules, arch, epilogue=()):
+    binary = nvcc.compile_source(source_of(schedules, epilogue), Gpu(arch))
     assert_no_spills(binary.report, arch.split(","))
     return binary.ptx
 
@@ -46,18 +51,30 @@ def test_the_largest_tile_of_each_family(half):
     assert all(word in ptx for word in ("cp.async", "ldmatrix", "shfl.sync", "ld.global.nc.v4"))
 
 
-def test_wgmma_is_not_serialised():
+@pytest.mark.parametrize("epilogue", [(), NORMED], ids=["plain", "normed"])
+def test_wgmma_is_not_serialised(epilogue):
     schedules = [
         each for stored in (Fragments(half=True), TwoOfFour(half=True)) for each in schedules_for(stored, True)
     ]
-    assert "wgmma.mma_async.sp" in compile_schedules([each for each in schedules if each.family == "wgmma"], "sm_90a")
+    ptx = compile_schedules([each for each in schedules if each.family == "wgmma"], "sm_90a", epilogue)
+    assert "wgmma.mma_async.sp" in ptx
+
+
+def test_a_norm_spills_nothing_and_reads_no_stale_cache():
+    formats = [Fragments(), Fragments(half=True), TwoOfFour(half=True), Blocks(rows=64), Csr(split=True), DenseRows()]
+    schedules = [schedules_for(stored)[0] for stored in formats]
+    ptx = compile_schedules(schedules, "sm_80,sm_90", NORMED)
+    assert ptx.count("ld.acquire.gpu") >= len(schedules)
+    assert "__restrict__ exchanged" not in source_of(schedules[-1:], NORMED)
 
 
 def test_every_tile_fits_the_shared_memory_of_every_gpu_that_may_run_it():
     for stored in (*gpu_formats(False), *gpu_formats(True)):
         for schedule in schedules_for(stored, wgmma=True):
             if isinstance(schedule, TensorCores):
-                assert 4 * schedule.shared_words <= (227 if schedule.family == "wgmma" else 99) << 10, schedule.name
+                static = 1 << 10  # a norm's, padded to the ring's alignment
+                most = (227 if schedule.family == "wgmma" else 99) << 10
+                assert static + 4 * schedule.shared_words <= most, schedule.name
 
 
 @pytest.mark.parametrize("make", [models.bert, models.cnn, models.other_operators])

@@ -35,6 +35,17 @@ SPARSEC_INLINE void sparsec_report(int64_t* refusal, int message, int64_t value)
   if (atomicCAS((unsigned long long*)refusal, 0ull, (unsigned long long)message) == 0) refusal[1] = value;
 }
 
+// Gives the count before this one. The last of `total` calls leaves the counter at zero.
+SPARSEC_INLINE int sparsec_count(unsigned* counter, int total) { return atomicInc(counter, total - 1); }
+
+// After this, the thread sees what the first `count` arrivals wrote before their fences.
+SPARSEC_INLINE void sparsec_await(const unsigned* counter, int count) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  } while (seen < count);
+}
+
 SPARSEC_INLINE unsigned sparsec_shared_address(const void* pointer) {
   return (unsigned)__cvta_generic_to_shared(pointer);
 }

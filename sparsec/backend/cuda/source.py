@@ -11,6 +11,7 @@ import tvm
 from tvm import tirx
 
 from sparsec.backend.cuda.split import DeviceKernel
+from sparsec.schedules.cuda.device import EXCHANGED
 from sparsec.schedules.tir import symbol_of
 
 _KERNEL_CALL = 2  # CallingConv.DEVICE_KERNEL_LAUNCH
@@ -29,6 +30,8 @@ def cuda_source(kernels: Sequence[DeviceKernel]) -> str:
         built = tvm.get_global_func("target.build.cuda")(tirx.transform.LowerIntrin()(module), target)
     # Unless told that one block to a multiprocessor will do, ptxas spills registers to fit more.
     source = re.sub(r"__launch_bounds__\((\d+)\)", r"__launch_bounds__(\1, 1)", built.inspect_source("cuda"))
+    # `__restrict__` would let the compiler move an access across the barrier that another block relies on.
+    source = source.replace(f"__restrict__ {EXCHANGED}", EXCHANGED)
     header, first, rest = source.partition(_FIRST_KERNEL)
     return f"{header}\n{_helpers(rest)}\n\n{first}{rest}"
 

@@ -41,6 +41,19 @@ void* sparsec_cuda_scratch(int64_t slot, int64_t bytes) {
   return gpu_reserve(current.frame, &lane_of(current.frame)->scratch[slot], bytes);
 }
 
+/* Kernels put them back to zero, so only new memory is cleared, and a graph needs no node for it. */
+void* sparsec_cuda_counters(int64_t count) {
+  Frame* frame = current.frame;
+  Lane* lane = lane_of(frame);
+  Block* block = &lane->counters;
+  size_t bytes = count * sizeof(uint32_t);
+  if (block->bytes < bytes + SLACK && device_grow(frame, block, bytes) &&
+      !CUDA(frame, cuMemsetD8Async, (CUdeviceptr)block->data, 0, block->bytes - SLACK, lane->stream)) {
+    gpu_free(gpu_of(frame), block);
+  }
+  return block->data;
+}
+
 void device_copy(Frame* frame, void* to, const void* from, size_t bytes) {
   if (bytes && flush(frame)) {
     CUDA(frame, cuMemcpyDtoDAsync_v2, (CUdeviceptr)to, (CUdeviceptr)from, bytes, lane_of(frame)->stream);

@@ -127,6 +127,7 @@ void device_forget(Frame* frame) {
     for (int at = 0; at < GPU_SCRATCH_BLOCKS; at++) gpu_free(gpu, &lane->scratch[at]);
     for (int at = 0; at < KEPT_PROGRAMS; at++) forget_program(gpu, &lane->kept[at]);
     forget_program(gpu, &lane->pending);
+    gpu_free(gpu, &lane->counters);
     gpu_free(gpu, &lane->refusal);
     gpu_free(gpu, &lane->cache_filler);
     for (int at = 0; at < 2; at++) {

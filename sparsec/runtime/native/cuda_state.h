@@ -59,6 +59,7 @@ typedef struct {
   uint64_t runs;
   int64_t blocks, argument_count, arguments[MOST_ARGUMENTS]; /* of the next launch */
   Block scratch[GPU_SCRATCH_BLOCKS];
+  Block counters; /* all zero between launches */
   Block refusal; /* two words: 1 + a message's number, and the value */
   bool may_refuse, outputs_stay, others_finished;
   Block cache_filler;

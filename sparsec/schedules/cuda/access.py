@@ -1,8 +1,9 @@
 """How a product reads its input and writes its result. A convolution is a product whose tokens are output pixels."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
@@ -91,8 +92,11 @@ class Sink:
         """How many consecutive outputs `write` can take."""
         return 4 if self.pixels is None and self.outputs % 4 == 0 else 1
 
-    def into(self, array: Array, steps: Sequence[BoundStep]) -> "Sink":
-        return replace(self, array=array, steps=steps)
+    @contextmanager
+    def launch(self, tile: int, bands: Index, threads: int) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """A block for each panel of `tile` tokens and each band of outputs. Yields the panel, band and thread."""
+        with device.launch(wide(device.blocks_of(self.tokens, tile)) * bands, threads) as (block, thread):
+            yield *split(block, bands), thread
 
     def write(self, token: Expr, output: Expr, values: Sequence[Expr]) -> None:
         if self.pixels is None:

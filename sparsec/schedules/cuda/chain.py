@@ -21,41 +21,48 @@ def chain_function(steps: Sequence[Step], features: int, dtypes: Sequence[str], 
         source = device.argument(function, "source", dtypes[0])
         bound = bind_steps(function, steps, dtypes[1:])
         tokens = function.integer("tokens")
-        emit_chain(source, bound, features, tokens, device.argument(function, "result", result))
+        array = device.argument(function, "result", result)
+        threads = min(blocks_of(features, 2 * WARP * _width(features)), _MOST_WARPS) * WARP
+        with device.launch(tokens, threads) as (token, thread):
+            apply_chain(source, bound, features, array, token, thread, threads)
     return function.built
 
 
-def emit_chain(source: Array, steps: Sequence[BoundStep], features: int, tokens: Expr, result: Array) -> None:
-    """Each pass of a norm works the row out anew from the cache, so a row may have any length."""
-    width = 4 if features % 4 == 0 else 1
-    warps = min(blocks_of(features, 2 * WARP * width), _MOST_WARPS)
-    with device.launch(tokens, warps * WARP) as (token, thread):
-        moments: list[tuple[Any, Expr]] = []
+def _width(features: int) -> int:
+    return 4 if features % 4 == 0 else 1
 
-        def for_values(done: int, use: Callable[[list[Expr], Expr], None]) -> None:
-            with device.loop(thread * width, features, warps * WARP * width) as feature:
-                at = tir.let(wide(token) * features + feature)
-                values, known = source.floats(at, width), iter(moments)
-                for step in steps[:done]:
-                    if isinstance(step.step, Norm):
-                        mean, factor = next(known)
-                        values = [(value - mean) * factor for value in values]
-                    values = step.apply(values, feature, at)
-                use(values, at)
 
-        def average(done: int, term: Callable[[Expr], Expr]) -> Expr:
-            total = device.zeros(1)
+def apply_chain(
+    source: Array, steps: Sequence[BoundStep], features: int, result: Array, token: Expr, thread: Expr, threads: int
+) -> None:
+    """One token, by a warp or a whole block. Each pass works the row out anew from cache, so any length will do."""
+    width = _width(features)
+    moments: list[tuple[Any, Expr]] = []
 
-            def add(values: list[Expr], _: Expr) -> None:
-                for value in values:
-                    total[0] += term(value)
+    def for_values(done: int, use: Callable[[list[Expr], Expr], None]) -> None:
+        with device.loop(thread * width, features, threads * width) as feature:
+            at = tir.let(wide(token) * features + feature)
+            values, known = source.floats(at, width), iter(moments)
+            for step in steps[:done]:
+                if isinstance(step.step, Norm):
+                    mean, factor = next(known)
+                    values = [(value - mean) * factor for value in values]
+                values = step.apply(values, feature, at)
+            use(values, at)
 
-            for_values(done, add)
-            return tir.let(device.across_threads(total[0], thread, warps * WARP) / device.real(features))
+    def average(done: int, term: Callable[[Expr], Expr]) -> Expr:
+        total = device.zeros(1)
 
-        for done, step in enumerate(steps):
-            if isinstance(norm := step.step, Norm):
-                mean = average(done, lambda value: value) if norm.centred else device.real(0)
-                square = average(done, lambda value, mean=mean: (value - mean) * (value - mean))  # type: ignore[misc]
-                moments.append((mean, tir.let(device.real(1) / tirx.sqrt(square + device.real(norm.epsilon)))))
-        for_values(len(steps), lambda values, at: result.store_floats(at, values))
+        def add(values: list[Expr], _: Expr) -> None:
+            for value in values:
+                total[0] += term(value)
+
+        for_values(done, add)
+        return tir.let(device.across_threads(total[0], thread, threads) / device.real(features))
+
+    for done, step in enumerate(steps):
+        if isinstance(norm := step.step, Norm):
+            mean = average(done, lambda value: value) if norm.centred else device.real(0)
+            square = average(done, lambda value, mean=mean: (value - mean) * (value - mean))  # type: ignore[misc]
+            moments.append((mean, tir.let(device.real(1) / tirx.sqrt(square + device.real(norm.epsilon)))))
+    for_values(len(steps), lambda values, at: result.store_floats(at, values))

@@ -14,7 +14,7 @@ from sparsec.formats.gpu.csr import GROUP, SEGMENTS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device, gather
 from sparsec.schedules.cuda.access import Sink, Source
-from sparsec.schedules.cuda.device import Array, blocks_of, split, unrolled, wide
+from sparsec.schedules.cuda.device import Array, split, unrolled, wide
 from sparsec.schedules.cuda.schedule import Schedule, Weights
 from sparsec.schedules.tir import Expr
 
@@ -40,9 +40,8 @@ class Subwarps(Schedule):
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         panels = gather.as_panels(source, self.format.dtype, self.tokens)
         width = self.tokens // _LANES
-        with device.launch(blocks_of(source.tokens, self.tokens) * weights.extent, _THREADS) as (block, thread):
+        with sink.launch(self.tokens, weights.extent, _THREADS) as (panel, band, thread):
             totals = device.shared(SEGMENTS * (self.tokens + 1))
-            panel, band = split(block, weights.extent)
             lane = tir.let(thread & (_LANES - 1))
             first, groups, place, _ = weights["segments"].load((band * SEGMENTS + (thread >> 3)) * 4, 4)
             line = tir.let(wide(panel) * ((source.inputs + 1) * self.tokens) + lane * width)

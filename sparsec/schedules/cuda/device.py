@@ -24,6 +24,7 @@ Combine = Callable[[Expr, Expr], Expr]
 
 WARP = 32
 HALF = "uint16"  # fp16 is only ever stored, so kernels hold its bits
+EXCHANGED = "exchanged"  # starts the name of an array that is never `__restrict__`
 _EACH_THREADS = 256
 _MOST_BLOCKS = 2**31 - 1
 _ALL_LANES = tirx.const(0xFFFFFFFF, "uint32")
@@ -62,6 +63,11 @@ def call(name: str, *arguments: Any) -> None:
 
 def value_of(dtype: str, name: str, *arguments: Any) -> Expr:
     return tirx.call_pure_extern(dtype, name, *arguments)
+
+
+def result_of(dtype: str, name: str, *arguments: Any) -> Expr:
+    """Of a call that has an effect, which is made once, here."""
+    return tir.let(tirx.call_extern(dtype, name, *arguments))
 
 
 def exp(value: Expr) -> Expr:
@@ -141,11 +147,24 @@ def argument(function: tir.Function, name: str, dtype: str | np.dtype = "float32
     return Array(function.pointer(name, stored(dtype)).buffer)
 
 
-def scratch(slot: int, count: Index, dtype: str | np.dtype) -> Array:
-    """Device memory that is good until the next layer asks for the same slot. Ask outside a launch."""
-    data = tirx.Var(f"scratch{slot}", tvm.ir.PointerType(tvm.ir.PrimType(stored(dtype)), "global"))
-    memory = tirx.call_extern("handle", "sparsec_cuda_scratch", slot, wide(count) * np.dtype(dtype).itemsize)
-    return _declared(T.Bind(tirx.reinterpret(data.ty, memory), var=data), stored(dtype))
+def scratch(slot: int, count: Index, dtype: str | np.dtype, exchanged: bool = False) -> Array:
+    """Device memory that is good until the next layer asks for the same slot. Ask outside a launch.
+
+    It must be `exchanged` if a block reads what another block of the same launch wrote.
+    """
+    name = f"{EXCHANGED if exchanged else 'scratch'}{slot}"
+    return _from_runtime(name, stored(dtype), "sparsec_cuda_scratch", slot, wide(count) * np.dtype(dtype).itemsize)
+
+
+def counters(count: Index) -> Array:
+    """The caller's own, all zero. A launch must leave them so. Ask outside a launch."""
+    return _from_runtime(f"{EXCHANGED}_counters", "uint32", "sparsec_cuda_counters", wide(count))
+
+
+def _from_runtime(name: str, dtype: str, function: str, *arguments: Index) -> Array:
+    data = tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+    memory = tirx.call_extern("handle", function, *arguments)
+    return _declared(T.Bind(tirx.reinterpret(data.ty, memory), var=data), dtype)
 
 
 def shared(size: int, dtype: str = "float32") -> Array:
@@ -229,14 +248,14 @@ def warp_barrier() -> None:
 
 
 def shuffle(value: Expr, lane: Index) -> Expr:
-    return tir.let(tirx.call_extern(str(value.ty), "__shfl_sync", _ALL_LANES, value, lane))
+    return result_of(str(value.ty), "__shfl_sync", _ALL_LANES, value, lane)
 
 
 def across_lanes(value: Expr, lanes: int, combine: Combine = operator.add) -> Expr:
     """Reduce over each run of `lanes` lanes. All of them get the result, and the whole warp must take part."""
     value = tir.let(value)
     for bit in range(lanes.bit_length() - 1):
-        other = tir.let(tirx.call_extern(str(value.ty), "__shfl_xor_sync", _ALL_LANES, value, 1 << bit))
+        other = result_of(str(value.ty), "__shfl_xor_sync", _ALL_LANES, value, 1 << bit)
         value = tir.let(combine(value, other))
     return value
 

@@ -9,7 +9,7 @@ from sparsec.formats.gpu.csr import GROUP
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source
-from sparsec.schedules.cuda.device import blocks_of, split, wide
+from sparsec.schedules.cuda.device import wide
 from sparsec.schedules.cuda.schedule import Schedule, Weights
 
 THREADS = 128
@@ -27,8 +27,7 @@ class Direct(Schedule):
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         groups = source.window.groups if source.window else 1
-        with device.launch(blocks_of(source.tokens, THREADS) * sink.outputs, THREADS) as (block, thread):
-            panel, row = split(block, sink.outputs)
+        with sink.launch(THREADS, sink.outputs, THREADS) as (panel, row, thread):
             token, group = tir.let(panel * THREADS + thread), tir.let(tirx.truncdiv(row, sink.outputs // groups))
             total = device.zeros(1)
             with tir.when(token < source.tokens):

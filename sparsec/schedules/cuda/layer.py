@@ -8,14 +8,14 @@ from typing import Any
 
 from tvm import tirx
 
-from sparsec.epilogues import Norm, Step
+from sparsec.epilogues import Step
 from sparsec.formats.gpu import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source, Window, bind_steps
-from sparsec.schedules.cuda.chain import emit_chain
 from sparsec.schedules.cuda.csr import Subwarps
 from sparsec.schedules.cuda.direct import Direct
+from sparsec.schedules.cuda.norm import with_norms
 from sparsec.schedules.cuda.schedule import Schedule, Weights
 from sparsec.schedules.cuda.tensor_cores import TensorCores
 from sparsec.schedules.cuda.warp_rows import WarpRows
@@ -24,7 +24,6 @@ from sparsec.schedules.cuda.warpgroups import Warpgroups
 # Each schedule serves up to this many tokens. The last serves any number.
 Dispatch = tuple[tuple[Schedule, int], ...]
 
-_UNNORMED_SLOT = 1
 _MOST_TOKENS = 1 << 30
 
 
@@ -81,15 +80,7 @@ def layer_function(product: Product, dispatch: Dispatch, arrays: Arrays) -> tirx
 
         source = Source(activations, tokens, product.inputs, window)
         sink = Sink(result, tokens, product.outputs, steps, math.prod(window.result) if window else None)
-        # A norm needs a token's whole row, which many blocks share, so it and the later steps are a second launch.
-        first_norm = next((i for i, step in enumerate(product.epilogue) if isinstance(step, Norm)), None)
-        if first_norm is not None:
-            assert window is None
-            unnormed = device.scratch(_UNNORMED_SLOT, device.wide(tokens) * product.outputs, "float32")
-            sink = sink.into(unnormed, steps[:first_norm])
-        _dispatch(dispatch, source, weights, sink)
-        if first_norm is not None:
-            emit_chain(sink.array, steps[first_norm:], product.outputs, tokens, result)
+        _dispatch(dispatch, source, weights, with_norms(sink))
     return function.built
 
 

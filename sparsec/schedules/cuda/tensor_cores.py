@@ -70,10 +70,8 @@ class TensorCores(Schedule):
         per_chunk = self.format.stage_inputs // _CHUNKS
         chunks = blocks_of(source.inputs, per_chunk)
         activations = gather.as_rows(source, self.format.dtype, chunks * per_chunk)
-        bands = blocks_of(sink.outputs, self.rows)
-        with device.launch(blocks_of(source.tokens, self.tokens) * bands, self.threads) as (block, thread):
+        with sink.launch(self.tokens, blocks_of(sink.outputs, self.rows), self.threads) as (panel, band, thread):
             memory = device.dynamic_shared(self.shared_words)
-            panel, band = split(block, bands)
             corner = tir.let(panel * self.tokens), tir.let(band * self.rows)
             feed = _Feed(
                 self, memory, weights, activations, source.tokens, chunks, sink.outputs, corner[0], band, thread
@@ -194,7 +192,7 @@ def _split_tf32(words: Array, count: int, place: Any) -> tuple[Array, Array, Arr
 
 @dataclass
 class _Feed:
-    """Starts the copies of one block's stages."""
+    """Starts the copies of one block's stages. Places count chunks, of which any tensor has few enough for 32 bits."""
 
     schedule: TensorCores
     memory: Array
@@ -237,7 +235,7 @@ class _Feed:
             row = tir.let(item >> 3)
             token = self.first_token + row
             present = tir.let(tirx.all(token < self.tokens, chunk >= 0, chunk < self.chunks))
-            at = tirx.Select(present, wide(token) * self.chunks + chunk, wide(0)) * (stored.stage_inputs // _CHUNKS)
+            at = wide(tirx.Select(present, token * self.chunks + chunk, 0)) * (stored.stage_inputs // _CHUNKS)
             to = self.memory.address(stage_at + row * TOKEN_WORDS + (place ^ (row & 7)) * 4)
             call("sparsec_copy", to, self.activations.address(at), tirx.Select(present, 16, 0))
 
@@ -245,10 +243,10 @@ class _Feed:
         words, slices = self.schedule.format.stage_words, self.schedule.rows // SLICE_ROWS
         with device.shared_out(slices * words // 4, self.thread, self.schedule.threads) as item:
             if isinstance(self.schedule.format, Blocks):
-                at = wide(self.first + stage) * (slices * words) + item * 4
+                at = (self.first + stage) * (slices * words // 4) + item
             else:
                 index, part = split(item, words // 4)
                 # A tile that overhangs the matrix reads its last slice again, and stores nothing of it.
                 stored = tirx.min(self.band * slices + index, blocks_of(self.outputs, SLICE_ROWS) - 1)
-                at = wide(stored * self.stages + stage) * words + part * 4
-            call("sparsec_copy", self.memory.address(to + item * 4), self.weights["values"].address(at), 16)
+                at = (stored * self.stages + stage) * (words // 4) + part
+            call("sparsec_copy", self.memory.address(to + item * 4), self.weights["values"].address(wide(at) * 4), 16)

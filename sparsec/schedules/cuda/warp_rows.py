@@ -34,9 +34,8 @@ class WarpRows(Schedule):
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         rows = THREADS // self.lanes
-        bands = blocks_of(sink.outputs, rows)
-        with device.launch(blocks_of(source.tokens, self.tokens) * bands, THREADS) as (block, thread):
-            (panel, band), (member, lane) = split(block, bands), split(thread, self.lanes)
+        with sink.launch(self.tokens, blocks_of(sink.outputs, rows), THREADS) as (panel, band, thread):
+            member, lane = split(thread, self.lanes)
             row, first_token = tir.let(band * rows + member), tir.let(panel * self.tokens)
             sums = device.zeros(self.tokens)
             with tir.when(row < sink.outputs):

@@ -13,6 +13,8 @@ void* emu_dynamic_shared(unsigned alignment);
 uint64_t __cvta_generic_to_shared(const void* pointer);
 void __syncthreads();
 void __syncwarp();
+void __threadfence();
+unsigned atomicInc(unsigned* counter, unsigned last);
 uint64_t emu_shuffle(unsigned mask, uint64_t bits, Shuffle kind, int operand);
 float emu_widen(unsigned short bits);
 unsigned short emu_narrow(float value);

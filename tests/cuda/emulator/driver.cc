@@ -23,7 +23,7 @@ struct CUgraphExec_st { std::vector<Work> nodes; };
 // What tests set and read.
 extern "C" {
 long emu_version = CUDA_VERSION, emu_devices = 1, emu_major = 9, emu_free_bytes = 1L << 30, emu_has_binary = 1;
-long emu_launches, emu_graph_launches, emu_copied_bytes, emu_objects;
+long emu_kernels_run, emu_launches, emu_graph_launches, emu_copied_bytes, emu_objects;
 }
 
 namespace {
@@ -61,7 +61,7 @@ CUresult prepare(const CUDA_KERNEL_NODE_PARAMS& launch, Work& work) {
   work = [=]() mutable {
     std::vector<void*> arguments;
     for (uint64_t& word : words) arguments.push_back(&word);
-    threads_run += long(grid.x) * block.x;
+    ++emu_kernels_run, threads_run += long(grid.x) * block.x;
     return emu::launch(launch.func->thread, arguments.data(), grid, block, launch.sharedMemBytes);
   };
   return CUDA_SUCCESS;

@@ -1,4 +1,4 @@
-// What the three parts of the emulator share: threads.cc, memory.cc and ptx.cc, under driver.cc.
+// What the parts of the emulator share: threads.cc, memory.cc, between_blocks.cc and ptx.cc, under driver.cc.
 #pragma once
 #define EMULATOR_ITSELF
 #include <csetjmp>
@@ -39,9 +39,22 @@ void with_warp(void (*instruction)(Thread** lanes), Operand* operands, unsigned 
 // Returns the fault, or nothing.
 std::string launch(void (*kernel)(void**), void** arguments, dim3 grid, dim3 block, unsigned shared_bytes);
 
+// Two accesses of a block are ordered by a block barrier between them, or by a warp barrier if one warp made both.
+struct Mark {
+  uint64_t barrier, warp_barrier;
+  int thread, warp;
+};
+Mark mark_of(const Thread& thread);
+bool ordered(const Mark& mark, const Thread& thread);
+
+using Writers = std::vector<uint32_t>;  // for each byte of an allocation, the number of its last write
+void access_global(const Thread& thread, uint32_t* writers, size_t bytes, bool write);
+void next_block();
+
 void* allocate(size_t bytes);
 bool release(void* pointer);
 bool is_device(const void* pointer, size_t bytes);
+void begin_launch();
 void begin_block(unsigned dynamic_bytes);
 void pass_barrier();
 void pass_warp_barrier(unsigned warp);

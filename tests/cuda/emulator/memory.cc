@@ -11,28 +11,18 @@ namespace {
 constexpr unsigned kSharedBytes = 512 << 10, kGap = 1024, kGranule = 2;
 constexpr int kSeveral = -1;
 
-std::map<const char*, size_t> device;
+struct Allocation { size_t bytes; Writers writers; };
+std::map<const char*, Allocation> device;
 alignas(1024) char shared[kSharedBytes];
 unsigned shared_end;
 std::map<int, unsigned> static_arrays;
 
-// Two accesses are ordered by a block barrier between them, or by a warp barrier if one warp made both.
-struct Mark {
-  uint64_t barrier, warp_barrier;
-  int thread, warp;
-};
 struct Cell {
   Mark write, read;
   enum { kOutside, kUnwritten, kInFlight, kWritten, kFenced } state;
 };
 Cell cells[kSharedBytes / kGranule];
 uint64_t barriers = 1, warp_barriers[32];
-
-bool ordered(const Mark& mark, const Thread& thread) {
-  const int warp = thread.id / 32;
-  return mark.barrier != barriers || mark.thread == int(thread.id) ||
-         (mark.warp == warp && mark.warp_barrier != warp_barriers[warp]);
-}
 
 unsigned add_shared(unsigned bytes) {
   const unsigned start = shared_end + kGap;
@@ -44,7 +34,7 @@ unsigned add_shared(unsigned bytes) {
 }
 
 void access_shared(const Thread& thread, size_t start, size_t bytes, bool write) {
-  const int id = thread.id, warp = id / 32;
+  const int warp = thread.id / 32;
   for (size_t at = start; at < start + bytes; at += kGranule) {
     Cell& cell = cells[at / kGranule];
     if (cell.state == Cell::kOutside) fault(write ? "shared write out of bounds" : "shared read out of bounds");
@@ -52,7 +42,7 @@ void access_shared(const Thread& thread, size_t start, size_t bytes, bool write)
       fault("race in shared memory: no barrier since another thread's access");
     if (!write && cell.state == Cell::kInFlight) fault("race in shared memory: read before the copy was awaited");
     if (!write && cell.state == Cell::kUnwritten) fault("race in shared memory: read before any write");
-    Mark now{barriers, warp_barriers[warp], id, warp};
+    Mark now = mark_of(thread);
     if (write) {
       cell.write = now, cell.state = Cell::kWritten;
       continue;
@@ -64,10 +54,20 @@ void access_shared(const Thread& thread, size_t start, size_t bytes, bool write)
 }
 }  // namespace
 
+Mark mark_of(const Thread& thread) {
+  return {barriers, warp_barriers[thread.id / 32], int(thread.id), int(thread.id / 32)};
+}
+
+bool ordered(const Mark& mark, const Thread& thread) {
+  const int warp = thread.id / 32;
+  return mark.barrier != barriers || mark.thread == int(thread.id) ||
+         (mark.warp == warp && mark.warp_barrier != warp_barriers[warp]);
+}
+
 void* allocate(size_t bytes) {
   char* memory = static_cast<char*>(std::aligned_alloc(256, (bytes + 2 * kGap) / 256 * 256));
   std::memset(memory, 0xff, bytes);  // what nobody wrote reads as NaN
-  device[memory] = bytes;
+  device[memory] = {bytes, {}};
   return memory;
 }
 
@@ -76,13 +76,14 @@ bool release(void* pointer) { return device.erase(static_cast<char*>(pointer)) &
 bool is_device(const void* pointer, size_t bytes) {
   const char* start = static_cast<const char*>(pointer);
   auto next = device.upper_bound(start);
-  return next != device.begin() && (--next, start + bytes <= next->first + next->second);
+  return next != device.begin() && (--next, start + bytes <= next->first + next->second.bytes);
 }
 
 void begin_block(unsigned dynamic_bytes) {
   for (unsigned at = 0; at < shared_end; at += kGranule) cells[at / kGranule].state = Cell::kOutside;
   shared_end = 0;
   pass_barrier();
+  next_block();
   static_arrays.clear();
   add_shared(dynamic_bytes);
 }
@@ -101,6 +102,9 @@ void access(const Thread& thread, const void* pointer, size_t bytes, bool write)
   if (size_t(start) % (bytes < 16 ? bytes : 16)) fault("misaligned access");
   if (size_t(start - shared) < kSharedBytes - bytes) return access_shared(thread, start - shared, bytes, write);
   if (!is_device(start, bytes)) fault(write ? "global write out of bounds" : "global read out of bounds");
+  auto& [first, allocation] = *--device.upper_bound(start);
+  if (write) allocation.writers.resize(allocation.bytes);
+  if (!allocation.writers.empty()) access_global(thread, &allocation.writers[start - first], bytes, write);
 }
 
 void set_fenced(const void* pointer, size_t bytes) {

@@ -1,4 +1,4 @@
-// Runs the blocks of a launch one after another, each thread of a block as a fiber.
+// Runs the blocks of a launch one after another, last first since a GPU promises no order, each thread of a block as a fiber.
 #include <ucontext.h>
 
 #include <memory>
@@ -122,9 +122,10 @@ std::string launch(void (*kernel)(void**), void** arguments, dim3 grid, dim3 blo
     threads.clear();
     return failure;
   }
+  begin_launch();
   for (block_index.z = 0; block_index.z < grid.z; ++block_index.z)
     for (block_index.y = 0; block_index.y < grid.y; ++block_index.y)
-      for (block_index.x = 0; block_index.x < grid.x; ++block_index.x) begin_block(shared_bytes), run_block(block);
+      for (block_index.x = grid.x; block_index.x-- > 0;) begin_block(shared_bytes), run_block(block);
   return {};
 }
 }  // namespace emu
