@@ -21,12 +21,16 @@ from tests.cuda import models
 
 
 def run_bundle(folder: Path, **environment):
-    """Where neither the compiler nor TVM can be imported."""
+    """Where neither the compiler nor TVM can be imported, and both peers are broken."""
     hidden = folder.parent / "hidden"
     hidden.mkdir(exist_ok=True)
     for package in ("tvm", "tvm_ffi", "onnx"):
         (hidden / f"{package}.py").write_text("raise ImportError")
-    (hidden / "torch.py").write_text("from unittest.mock import Mock\nbackends, cuda = Mock(), Mock(is_available=bool)")
+    (hidden / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
+    (hidden / "onnxruntime.py").write_text(
+        "def get_available_providers(): return ['CUDAExecutionProvider']\n"
+        "def InferenceSession(*_, **__): raise Exception('Unsupported model IR version')"
+    )
     environment = os.environ | {"PYTHONPATH": str(hidden), **environment}
     command = [sys.executable, "-m", "device", "--repeats=1"]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
@@ -49,6 +53,7 @@ def test_the_bundle_goes_on_after_a_fault_and_its_results_can_be_fitted(emulator
     (failure,) = (record for record in results["records"] if "failure" in record)
     assert failure["name"].startswith("dense rows") and "write out of bounds" in failure["failure"]
     assert "stack against onnxruntime: not measured" in done.stdout
+    assert "note: onnxruntime: Unsupported model IR version" in done.stdout
     assert set(fit.fit(results, json.loads(PRICES.read_text()))[1]) == {"subwarps_sparse_f32", "rows_sparse_f32"}
 
     done = run_bundle(folder, SPARSEC_CUDA_DRIVER=str(tmp_path / "none"))
@@ -76,6 +81,7 @@ def test_fitting_finds_the_prices_that_made_the_times():
 def test_the_summary_takes_the_fastest_schedule_that_is_right():
     case = {"shape": [4096, 4096], "half": True, "pattern": "2:4", "tokens": 4096, "tolerance": 0.1}
     times = {"nm2:4_slow": (8, 0), "nm2:4_fast": (5, 0), "nm2:4_wrong": (1, 1), "cublas": (4, 0)}
-    lines = list(summary([case | {"name": name, "seconds": s, "error": e} for name, (s, e) in times.items()]))
+    records = [case | {"name": name, "seconds": s, "error": e} for name, (s, e) in times.items()]
+    lines = list(summary([*records, case | {"name": "cublas", "seconds": 1, "peer_error": 1}]))
     assert lines[0] == "4 answers checked, 1 failures"
     assert "2:4 fp16, 4096x4096, against cublas: 0.80x, target 1.0x MISSED" in lines

@@ -1,6 +1,7 @@
 """The module's CUDA runtime, on the emulator's driver."""
 
 import gc
+import multiprocessing
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -78,11 +79,43 @@ def test_a_repeated_call_is_one_graph_launch_and_never_a_stale_one(emulator, mod
             emulator, ["launches", "graph_launches"], lambda: assert_right(module.run(None, inputs)[0], inputs)
         )
 
-    assert [call(5, 3), call(5, 3), call(5, 2), call(5, 3), call(5, 2)] == [[3, 0], [0, 1], [3, 0], [0, 1], [0, 1]]
+    assert [call(5, 9), call(5, 9), call(5, 2), call(5, 9), call(5, 2)] == [[3, 0], [0, 1], [3, 0], [0, 1], [0, 1]]
     assert call(50, 40)[1] == 0  # all memory moves
-    assert [call(5, 3), call(5, 3)] == [[3, 0], [0, 1]]
-    for count in [*range(1, 20)] * 2:  # more sizes than graphs are kept
+    assert [call(5, 9), call(6, 10)] == [[0, 1], [0, 1]]
+    for count in [*range(1, 80, 4)] * 2:  # more grids than graphs are kept
         call(5, count)
+
+
+def test_new_addresses_update_the_graph(emulator, module):
+    """As with PyTorch: each call has new tensors, and the caller keeps the outputs."""
+    calls = []
+
+    def call():
+        inputs = feed() | {"x": np.random.default_rng(len(calls)).random((5, 8), np.float32)}
+        calls.append((module.run(None, inputs | {"x": emulator.tensor(inputs["x"])})[0], inputs))
+
+    counts = [increase(emulator, ["launches", "graph_launches", "graph_updates"], call) for _ in range(4)]
+    assert counts == [[3, 0, 0], [0, 1, 0], [0, 1, 2], [0, 1, 2]]
+    for output, inputs in calls:
+        assert_right(output, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_and_leaves_the_driver_alone(emulator):
+    modules = [sparsec.compile(chain(), "cuda", "sm_90", verify=False)]
+    modules[0].run(None, feed())
+    gc.collect()
+
+    def child():
+        with pytest.raises(sparsec.ModuleError, match=r"before a fork.*spawn"):
+            modules[0].run(None, feed())
+        assert increase(emulator, ["objects"], lambda: (modules.clear(), gc.collect())) == [0]
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    assert_right(modules[0].run(None, feed())[0], feed())
 
 
 def test_device_tensors_go_in_and_out_with_no_copy(emulator, module):

@@ -1,10 +1,10 @@
 """The bundle's jobs. Each yields records: what was run, its error and tolerance, and its time if it was timed."""
 
-import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _MOST_TOKENS_BY_ROWS = 128  # beyond this, the few-token schedules only waste th
 
 def trial(folder: Path, job: Record, repeats: int) -> Iterator[Record]:
     """Every schedule of one format at one shape."""
-    module, torch = sparsec.load(folder / job["module"]), peers.torch_on_gpu()
+    module = sparsec.load(folder / job["module"])
     stored = next(each for each in gpu_formats(job["half"]) if repr(each) == job["format"])
     for pattern in patterns_for(stored):
         packed = Packed(stored, make_weight(pattern, *job["shape"], stored.dtype))
@@ -36,7 +36,6 @@ def trial(folder: Path, job: Record, repeats: int) -> Iterator[Record]:
                 error = packed.error(x, module.run(None, feed)[number])
                 record = _case(job, name, pattern, tokens) | {"error": error, "load": asdict(packed.load)}
                 if job["timed"]:
-                    feed = _on_gpu(torch, feed)
                     record["seconds"] = statistics.median(module.time_kernels(feed)[0].end for _ in range(repeats))
                 yield record
 
@@ -76,34 +75,24 @@ def model(folder: Path, job: Record, repeats: int) -> Iterator[Record]:
     seconds = _wall_time(lambda: module.run(None, feed), repeats)
     yield checked("graph", module.run(None, feed)) | {"seconds": seconds}
     if torch:
-        yield checked("dlpack", [torch.from_dlpack(each).cpu() for each in module.run(None, _on_gpu(torch, feed))])
+        tensors = {name: torch.from_numpy(array).cuda() for name, array in feed.items()}
+        yield checked("dlpack", [torch.from_dlpack(each).cpu() for each in module.run(None, tensors)])
     yield from _onnxruntime(original, job["name"], feed, repeats)
 
 
 def _onnxruntime(original: bytes, name: str, feed: dict[str, np.ndarray], repeats: int) -> Iterator[Record]:
-    if importlib.util.find_spec("onnxruntime"):
-        import onnxruntime
-
-        for way, tf32 in (("onnxruntime", 0), ("onnxruntime with tf32", 1)):
-            if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-                break
-            session = onnxruntime.InferenceSession(original, providers=[("CUDAExecutionProvider", {"use_tf32": tf32})])
-            if "CUDAExecutionProvider" not in session.get_providers():
-                break
-            yield {"name": name, "way": way, "seconds": _wall_time(lambda s=session: s.run(None, feed), repeats)}
-        else:
-            return
-    yield {"name": name, "way": "onnxruntime", "note": "onnxruntime's CUDA provider is not available"}
+    for way, tf32 in (("onnxruntime", False), ("onnxruntime with tf32", True)):
+        try:
+            session = peers.onnxruntime_on_gpu(original, tf32)
+            outcome: Record = {"seconds": _wall_time(partial(session.run, None, feed), repeats)}
+        except Exception as error:  # onnxruntime's errors have no narrower base
+            outcome = {"note": str(error)[:300]}
+        yield {"name": name, "way": way} | outcome
 
 
 def _case(job: Record, name: str, pattern: str, tokens: int) -> Record:
     case = {"shape": job["shape"], "half": job["half"], "pattern": pattern, "tokens": tokens}
     return {"name": name, **case, "tolerance": tolerance(job["half"])}
-
-
-def _on_gpu(torch: Any, feed: dict[str, np.ndarray]) -> dict[str, Any]:
-    """An empty array has nothing to copy."""
-    return {name: torch.from_numpy(array).cuda() if torch and array.size else array for name, array in feed.items()}
 
 
 def _wall_time(call: Callable[[], object], repeats: int) -> float:

@@ -1,6 +1,5 @@
-"""NVIDIA's libraries, through PyTorch, timed as a module times its kernels: by events, with a cold L2 cache."""
+"""onnxruntime, and NVIDIA's libraries through PyTorch. The latter are timed by events, with a cold L2 cache."""
 
-import importlib.util
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +10,29 @@ _CACHE_FILLER_BYTES = 512 << 20
 
 
 def torch_on_gpu() -> Any:
-    """None without PyTorch, or if it sees no GPU."""
-    if not importlib.util.find_spec("torch"):
+    """None if PyTorch is missing, cannot load its libraries, or sees no GPU."""
+    try:
+        import torch
+    except (ImportError, OSError):
         return None
-    import torch
-
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return torch if torch.cuda.is_available() else None
+
+
+def onnxruntime_on_gpu(model: bytes, tf32: bool) -> Any:
+    """A session. Left alone, onnxruntime would fall back on the CPU, and be timed there."""
+    import onnxruntime
+
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise RuntimeError("this onnxruntime has no CUDA provider; install onnxruntime-gpu")
+    if hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()  # finds the cuBLAS and cuDNN that pip installed
+    session = onnxruntime.InferenceSession(model, providers=[("CUDAExecutionProvider", {"use_tf32": int(tf32)})])
+    if "CUDAExecutionProvider" not in session.get_providers():
+        raise RuntimeError("onnxruntime could not start its CUDA provider")
+    session.disable_fallback()
+    return session
 
 
 def peers_for(pattern: str) -> list[str]:

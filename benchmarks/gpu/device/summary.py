@@ -24,7 +24,9 @@ def summary(records: Sequence[Record]) -> Iterator[str]:
     failures = [record for record in records if is_failure(record)]
     yield f"{sum('error' in record for record in records)} answers checked, {len(failures)} failures"
     yield from (f"FAILED {record}" for record in failures)
-    timed = [record for record in records if "seconds" in record and not is_failure(record)]
+    yield from dict.fromkeys(f"note: {r.get('way', r['name'])}: {r['note']}" for r in records if "note" in r)
+    right = (r for r in records if not is_failure(r) and r.get("peer_error", 0) <= r.get("tolerance", 0))
+    timed = [record for record in right if "seconds" in record]
     for label, stored, peer, least, case in _TARGETS:
         same = [record for record in timed if (case | {"shape": _SQUARE}).items() <= record.items()]
         ours, theirs = ([r["seconds"] for r in same if r["name"].startswith(name)] for name in (stored, peer))

@@ -1,7 +1,7 @@
 /* Runs a call on the GPU.
  *
- * The host function only writes its launches down. A list that has come before, with the same sizes and addresses,
- * is run as one CUDA graph, and any other launch by launch. So a graph can never be stale.
+ * The host function only writes its launches down. A list whose kernels and grids have come before is run as one CUDA
+ * graph, and any other launch by launch. Nodes whose arguments differ are updated first, so a graph is never stale.
  */
 #include "cuda_state.h"
 
@@ -58,41 +58,76 @@ void* sparsec_cuda_refusal(void) {
   return lane->refusal.data;
 }
 
-/* Into the graph, each launch after the one before, or without a graph into the stream. */
-static bool issue(Frame* frame, const Program* program, CUgraph graph) {
-  CUgraphNode last = NULL;
+static size_t words_of(const int64_t* launch) { return ARGUMENTS + launch[ARGUMENT_COUNT]; }
+
+/* The result points into `pointers`, and they into the launch. */
+static CUDA_KERNEL_NODE_PARAMS_v2 describe(Frame* frame, int64_t* launch, void** pointers) {
+  const KernelEntry* kernel = &sparsec_cuda_image.kernels[launch[KERNEL]];
+  /* The driver reads as many bytes as the parameter has, and a word's low bytes come first. */
+  for (int64_t number = 0; number < launch[ARGUMENT_COUNT]; number++) pointers[number] = launch + ARGUMENTS + number;
+  return (CUDA_KERNEL_NODE_PARAMS_v2){gpu_of(frame)->functions[launch[KERNEL]], (unsigned)launch[BLOCKS], 1, 1,
+                                      kernel->threads, 1, 1, kernel->shared_bytes, pointers};
+}
+
+static bool launch_each(Frame* frame, const Program* program) {
   void* pointers[MOST_ARGUMENTS];
-  for (size_t at = 0; at < program->length; at += ARGUMENTS + program->words[at + ARGUMENT_COUNT]) {
-    int64_t* launch = program->words + at;
-    const KernelEntry* kernel = &sparsec_cuda_image.kernels[launch[KERNEL]];
-    CUfunction function = gpu_of(frame)->functions[launch[KERNEL]];
-    unsigned blocks = (unsigned)launch[BLOCKS];
-    /* The driver reads as many bytes as the parameter has, and a word's low bytes come first. */
-    for (int64_t number = 0; number < launch[ARGUMENT_COUNT]; number++) pointers[number] = launch + ARGUMENTS + number;
-    if (graph) {
-      CUDA_KERNEL_NODE_PARAMS_v2 node = {function, blocks, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes, pointers};
-      CUgraphNode before = last;
-      if (!CUDA(frame, cuGraphAddKernelNode_v2, &last, graph, before ? &before : NULL, before != NULL, &node)) return false;
-    } else if (!CUDA(frame, cuLaunchKernel, function, blocks, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes,
-                     lane_of(frame)->stream, pointers, NULL)) {
+  for (size_t at = 0; at < program->length; at += words_of(program->words + at)) {
+    CUDA_KERNEL_NODE_PARAMS_v2 node = describe(frame, program->words + at, pointers);
+    if (!CUDA(frame, cuLaunchKernel, node.func, node.gridDimX, 1, 1, node.blockDimX, 1, 1, node.sharedMemBytes,
+              lane_of(frame)->stream, pointers, NULL)) {
       return false;
     }
   }
   return true;
 }
 
-static bool run_as_graph(Frame* frame, Program* program) {
-  CUgraph graph;
-  if (!program->graph && CUDA(frame, cuGraphCreate, &graph, 0)) {
-    CUgraphExec made;
-    if (issue(frame, program, graph) && CUDA(frame, cuGraphInstantiateWithFlags, &made, graph, 0)) program->graph = made;
-    gpu_of(frame)->driver.cuGraphDestroy(graph);
+/* Each launch comes after the one before. */
+static bool build_graph(Frame* frame, Program* program) {
+  void* pointers[MOST_ARGUMENTS];
+  CUgraphNode* next = program->nodes = calloc(program->launches, sizeof(CUgraphNode));
+  if (!next) fail(frame, NO_MEMORY, "out of memory");
+  if (!next || !CUDA(frame, cuGraphCreate, &program->graph, 0)) return false;
+  for (size_t at = 0; at < program->length; at += words_of(program->words + at), next++) {
+    CUDA_KERNEL_NODE_PARAMS_v2 node = describe(frame, program->words + at, pointers);
+    if (!CUDA(frame, cuGraphAddKernelNode_v2, next, program->graph, at ? next - 1 : NULL, at > 0, &node)) return false;
   }
-  return program->graph && CUDA(frame, cuGraphLaunch, program->graph, lane_of(frame)->stream);
+  return CUDA(frame, cuGraphInstantiateWithFlags, &program->executable, program->graph, 0);
+}
+
+/* A launch of the graph that is already queued keeps the arguments that it had. */
+static bool take_arguments(Frame* frame, Program* kept, const Program* from) {
+  void* pointers[MOST_ARGUMENTS];
+  for (size_t at = 0, number = 0; at < kept->length; at += words_of(kept->words + at), number++) {
+    size_t bytes = words_of(kept->words + at) * sizeof(int64_t);
+    if (!memcmp(kept->words + at, from->words + at, bytes)) continue;
+    CUDA_KERNEL_NODE_PARAMS_v2 node = describe(frame, memcpy(kept->words + at, from->words + at, bytes), pointers);
+    if (kept->executable && !CUDA(frame, cuGraphExecKernelNodeSetParams_v2, kept->executable, kept->nodes[number], &node)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+static bool run_as_graph(Frame* frame, Program* kept, const Program* pending) {
+  if (take_arguments(frame, kept, pending) && (kept->executable || build_graph(frame, kept))) {
+    return CUDA(frame, cuGraphLaunch, kept->executable, lane_of(frame)->stream);
+  }
+  forget_program(gpu_of(frame), kept);
+  return false;
+}
+
+static bool have_same_grids(const Program* one, const Program* other) {
+  if (one->length != other->length) return false;
+  for (size_t at = 0; at < one->length; at += words_of(one->words + at)) {
+    if (memcmp(one->words + at, other->words + at, ARGUMENTS * sizeof(int64_t))) return false;
+  }
+  return true;
 }
 
 void forget_program(Gpu* gpu, Program* program) {
-  if (program->graph) gpu->driver.cuGraphExecDestroy(program->graph);
+  if (program->executable) gpu->driver.cuGraphExecDestroy(program->executable);
+  if (program->graph) gpu->driver.cuGraphDestroy(program->graph);
+  free(program->nodes);
   free(program->words);
   *program = (Program){0};
 }
@@ -103,15 +138,16 @@ bool flush(Frame* frame) {
   Lane* lane = lane_of(frame);
   Program *pending = &lane->pending, *oldest = lane->kept;
   if (frame->status != OK || pending->launches < 2) {
-    bool issued = frame->status == OK && issue(frame, pending, NULL);
+    bool issued = frame->status == OK && launch_each(frame, pending);
     drop_pending(lane);
     return issued;
   }
   for (Program* kept = lane->kept; kept < lane->kept + KEPT_PROGRAMS; kept++) {
-    if (kept->length == pending->length && !memcmp(kept->words, pending->words, kept->length * sizeof(int64_t))) {
-      drop_pending(lane);
+    if (have_same_grids(kept, pending)) {
       kept->last_run = ++lane->runs;
-      return run_as_graph(frame, kept);
+      bool launched = run_as_graph(frame, kept, pending);
+      drop_pending(lane);
+      return launched;
     }
     if (kept->last_run < oldest->last_run) oldest = kept;
   }
@@ -119,7 +155,7 @@ bool flush(Frame* frame) {
   *oldest = *pending;
   *pending = (Program){0};
   oldest->last_run = ++lane->runs;
-  return issue(frame, oldest, NULL);
+  return launch_each(frame, oldest);
 }
 
 bool finish(Frame* frame) {
@@ -167,8 +203,10 @@ void device_run(Frame* frame) {
   if (!frame->device) frame->device = calloc(1, sizeof(Lane) + frame->module->layout.outputs * sizeof(Block));
   if (!frame->device) {
     fail(frame, NO_MEMORY, "out of memory");
-  } else if (CUDA(frame, cuCtxPushCurrent_v2, gpu_of(frame)->context)) {
+  } else if (is_forked(gpu_of(frame))) {
+    fail(frame, DEVICE_FAULT, "this module was opened before a fork, which CUDA does not survive; start workers with spawn");
+  } else if (succeeded(frame, "cuCtxPushCurrent", enter_context(gpu_of(frame)))) {
     run_in_context(frame, lane_of(frame));
-    gpu_of(frame)->driver.cuCtxPopCurrent_v2(&(CUcontext){0});
+    leave_context(gpu_of(frame));
   }
 }

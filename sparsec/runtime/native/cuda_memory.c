@@ -126,6 +126,7 @@ static void* lend(Frame* frame, size_t bytes) {
 /* Give back an output that a call left on the GPU. */
 void sparsec_module_release(Module* module, void* output) {
   Gpu* gpu = module->device;
+  if (is_forked(gpu)) return; /* the lock may have been held */
   pthread_mutex_lock(&gpu->loans_lock);
   for (Loan* loan = gpu->loans; loan; loan = loan->next) {
     if (loan->block.data == output) loan->held = false;
@@ -136,11 +137,11 @@ void sparsec_module_release(Module* module, void* output) {
 /* Copy such an output to the host. The result is the driver's. */
 int sparsec_module_fetch(Module* module, void* host, const void* output, int64_t bytes) {
   Gpu* gpu = module->device;
-  CUresult result = gpu->driver.cuCtxPushCurrent_v2(gpu->context);
+  CUresult result = enter_context(gpu);
   if (result) return (int)result;
   result = gpu->driver.cuMemcpyDtoHAsync_v2(host, (CUdeviceptr)output, bytes, NULL);
   if (!result) result = gpu->driver.cuStreamSynchronize(NULL);
-  gpu->driver.cuCtxPopCurrent_v2(&(CUcontext){0});
+  leave_context(gpu);
   return (int)result;
 }
 

@@ -16,6 +16,12 @@ bool succeeded(Frame* frame, const char* function, CUresult result) {
   return false;
 }
 
+CUresult enter_context(Gpu* gpu) {
+  return is_forked(gpu) ? CUDA_ERROR_NOT_INITIALIZED : gpu->driver.cuCtxPushCurrent_v2(gpu->context);
+}
+
+void leave_context(Gpu* gpu) { gpu->driver.cuCtxPopCurrent_v2(&(CUcontext){0}); }
+
 /* The driver is never unloaded, as it has threads of its own. */
 static bool load_driver(Driver* driver, Frame* report) {
   const char* chosen = secure_getenv("SPARSEC_CUDA_DRIVER");
@@ -98,30 +104,31 @@ void device_open(Module* module, Frame* report) {
     fail(report, NO_MEMORY, "out of memory");
     return;
   }
+  gpu->process = getpid();
   pthread_mutex_init(&gpu->loans_lock, NULL);
   if (load_driver(&gpu->driver, report) && find_device(gpu, report) && CUDA(report, cuCtxPushCurrent_v2, gpu->context)) {
     if (load_code(gpu, report)) load_weights(module, report);
-    gpu->driver.cuCtxPopCurrent_v2(&(CUcontext){0});
+    leave_context(gpu);
   }
   if (report->status != OK) device_close(module);
 }
 
 void device_close(Module* module) {
   Gpu* gpu = module->device;
-  if (gpu->context && gpu->driver.cuCtxPushCurrent_v2(gpu->context) == 0) {
+  if (gpu->context && enter_context(gpu) == 0) {
     free_loans(gpu, true);
     if (gpu->weights) gpu->driver.cuMemFree_v2(gpu->weights);
     if (gpu->code) gpu->driver.cuModuleUnload(gpu->code);
-    gpu->driver.cuCtxPopCurrent_v2(&(CUcontext){0});
+    leave_context(gpu);
   }
-  if (gpu->context) gpu->driver.cuDevicePrimaryCtxRelease_v2(gpu->device);
+  if (gpu->context && !is_forked(gpu)) gpu->driver.cuDevicePrimaryCtxRelease_v2(gpu->device);
   free(gpu);
 }
 
 void device_forget(Frame* frame) {
   Gpu* gpu = gpu_of(frame);
   Lane* lane = lane_of(frame);
-  if (lane && gpu->driver.cuCtxPushCurrent_v2(gpu->context) == 0) {
+  if (lane && enter_context(gpu) == 0) {
     for (int64_t at = 0; at < frame->module->layout.slots; at++) gpu_free(gpu, &frame->slots[at]);
     for (int64_t at = 0; at < frame->module->layout.outputs; at++) gpu_free(gpu, &lane->outputs[at]);
     for (int at = 0; at < GPU_SCRATCH_BLOCKS; at++) gpu_free(gpu, &lane->scratch[at]);
@@ -134,7 +141,7 @@ void device_forget(Frame* frame) {
       if (lane->events[at]) gpu->driver.cuEventDestroy_v2(lane->events[at]);
     }
     if (lane->stream) gpu->driver.cuStreamDestroy_v2(lane->stream);
-    gpu->driver.cuCtxPopCurrent_v2(&(CUcontext){0});
+    leave_context(gpu);
   }
   free(lane);
 }

@@ -5,6 +5,7 @@
 #include "module.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include "cuda_driver.h"
 
@@ -35,6 +36,7 @@ typedef struct Loan {
 
 typedef struct {
   Driver driver;
+  pid_t process; /* the one that may call it */
   int device;
   CUcontext context;
   CUmodule code;
@@ -48,7 +50,9 @@ typedef struct {
 typedef struct {
   int64_t* words;
   size_t length, capacity, launches;
-  CUgraphExec graph;
+  CUgraph graph;
+  CUgraphNode* nodes; /* one for each launch */
+  CUgraphExec executable;
   uint64_t last_run;
 } Program;
 
@@ -71,10 +75,15 @@ typedef struct {
 static inline Gpu* gpu_of(const Frame* frame) { return frame->module->device; }
 static inline Lane* lane_of(const Frame* frame) { return frame->device; }
 
+/* The driver's threads and locks do not survive a fork, so a child never calls it. */
+static inline bool is_forked(const Gpu* gpu) { return gpu->process != getpid(); }
+
 /* Call the driver. The result says whether it worked; if not, the frame has failed. */
 #define CUDA(frame, name, ...) succeeded(frame, #name, gpu_of(frame)->driver.name(__VA_ARGS__))
 
 /* cuda_open.c */
+CUresult enter_context(Gpu* gpu);
+void leave_context(Gpu* gpu);
 bool succeeded(Frame* frame, const char* function, CUresult result);
 
 /* cuda_memory.c. All need the context. */

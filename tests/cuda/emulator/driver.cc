@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <set>
 
@@ -17,13 +18,13 @@ struct CUfunc_st { void (*thread)(void**); int arguments; unsigned shared_limit 
 struct CUmod_st { void* library; std::list<CUfunc_st> functions; };
 struct CUstream_st { std::vector<Work> queue; };
 struct CUevent_st { long threads = -1; };
-struct CUgraph_st { std::vector<Work> nodes; };
-struct CUgraphExec_st { std::vector<Work> nodes; };
+struct CUgraph_st { std::vector<Work> nodes; std::shared_ptr<bool> life = std::make_shared<bool>(); };
+struct CUgraphExec_st { std::vector<Work> nodes; std::weak_ptr<bool> source; };
 
 // What tests set and read.
 extern "C" {
 long emu_version = CUDA_VERSION, emu_devices = 1, emu_major = 9, emu_free_bytes = 1L << 30, emu_has_binary = 1;
-long emu_kernels_run, emu_launches, emu_graph_launches, emu_copied_bytes, emu_objects;
+long emu_kernels_run, emu_launches, emu_graph_launches, emu_graph_updates, emu_copied_bytes, emu_objects;
 }
 
 namespace {
@@ -214,7 +215,14 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
 
 CUresult cuGraphInstantiate(CUgraphExec* made, CUgraph graph, unsigned long long) {
   IN_CONTEXT;
-  return create(made), (*made)->nodes = graph->nodes, CUDA_SUCCESS;
+  return create(made), **made = {graph->nodes, graph->life}, CUDA_SUCCESS;
+}
+
+// A node's handle dies with the graph that it was added to.
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec graph, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* launch) {
+  IN_CONTEXT;
+  NEED(!graph->source.expired() && size_t(node) - 1 < graph->nodes.size(), INVALID_VALUE);
+  return ++emu_graph_updates, prepare(*launch, graph->nodes[size_t(node) - 1]);
 }
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
