@@ -298,20 +298,16 @@ class Graph:
     def _broadcast_sizes(self, first: Size, second: Size, shapes: Sequence[Sequence[Size]]) -> Size:
         need = f"shapes that broadcast, but is given {' and '.join(map(spell_shape, shapes))}"
         facts = self.facts
+        for size, other in ((first, second), (second, first)):
+            if not facts.is_measured(size) and facts.bounds(size)[1] == 1:  # such as the length of x[-1:]
+                facts.unify(size, 1)
+                return other
         flexible = [size for size in (first, second) if facts.is_measured(size)]
         if flexible:
             facts.require(any_of([equal(first, second), *(equal(size, 1) for size in flexible)]), need)
-            return (
-                choose(equal(first, 1), second, first)
-                if len(flexible) == 2
-                else second
-                if flexible[0] is first
-                else first
-            )
-        for size, other in ((first, second), (second, first)):
-            if not isinstance(size, int) and facts.bounds(size)[1] == 1:  # such as the length of x[-1:]
-                facts.unify(size, 1)
-                return other
+            if len(flexible) == 2:
+                return choose(equal(first, 1), second, first)
+            return second if flexible[0] is first else first
         if not (isinstance(first, int) and isinstance(second, int)):
             need = (
                 f"{spell(first)} to equal {spell(second)}. "

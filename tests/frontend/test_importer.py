@@ -184,3 +184,11 @@ def test_sizes_stay_short_through_a_deep_stack_of_strided_convolutions():
     imported = import_model(read_model(g.model(x)), Options())
     assert max(len(str(condition)) for condition, _ in ir.requirements_of(imported["main"])) < 500
     assert_matches_onnxruntime(g.model(x), {"x": g.random(1, 2, 1700)})
+
+
+def test_a_first_row_broadcasts_over_rows_that_values_chose():
+    g = Graph()
+    x = g.input("x", ["rows", 2])
+    chosen = g.op("Compress", x, g.op("Greater", g.op("Gather", x, 0, axis=1), 0.0), axis=0)
+    model = g.model(g.op("Add", chosen, g.op("Slice", x, [0], [1], [0])))
+    assert_matches_onnxruntime(model, *({"x": np.float32([[sign, 2], [3 * sign, 4]])} for sign in (1, -1)))
