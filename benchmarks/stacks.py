@@ -79,6 +79,49 @@ def cases() -> Iterator[tuple[str, Sequence[tuple[int, int]], Mask, int, str, fl
             yield name, SQUARE, partial(scattered, zeros), 1, activation, None if note else target
 
 
+def blocks(zeros: float, size: tuple[int, int], shape: tuple[int, int]) -> np.ndarray:
+    return np.kron(scattered(zeros, (shape[0] // size[0], shape[1] // size[1])), np.ones(size, bool))
+
+
+def by_format() -> None:
+    """Whole calls of one stack in every format. A format that cannot hold the pattern has no figure."""
+    unstructured = {f"{zeros:.0%}": partial(scattered, zeros) for zeros in (0.5, 0.7, 0.9, 0.99)}
+    many = unstructured | {"2:4": two_of_four, "90% in 4×4": partial(blocks, 0.9, (4, 4))}
+    few = unstructured | {"90% in 16×1": partial(blocks, 0.9, (16, 1))}
+    for tokens, shapes, masks, formats in (
+        (128, FEED_FORWARD[:2], many, ("dense", "csr", "sell", "ell", "hyb", "tiles", "nm", "bsr", "bell")),
+        (1, SQUARE[:2], few, ("dense", "bitmask", "sell", "csc")),
+    ):
+        print(f"\n| zeros, batch {tokens} | {' | '.join(formats)} | auto |\n| --- |{' ---: |' * (1 + len(formats))}")
+        for name, mask in masks.items():
+            model = stack([masked(shape, mask) for shape in shapes], tokens, activation="Tanh")
+            modules = {f: sparsec.compile(model, format=f, threads=1, verify=False) for f in (*formats, "auto")}
+            engines = {f: m for f, m in modules.items() if f == "auto" or m.layers[0].format.startswith(f)}
+            ratios = speed_ups(model, engines, RNG.standard_normal((tokens, shapes[0][1]), np.float32))
+            cells = (f"{ratios[f]:.2f}" if f in ratios else "" for f in modules)
+            print(f"| {name} | {' | '.join(cells)} {modules['auto'].layers[0].format} |", flush=True)
+
+
+def speed_ups(model: onnx.ModelProto, modules: dict[str, sparsec.Module], x: np.ndarray) -> dict[str, float]:
+    engines = modules | {"onnxruntime": onnxruntime_session(model, 1)}
+    times = time_interleaved({name: partial(engine.run, None, {"x": x}) for name, engine in engines.items()}, SECONDS)
+    return {name: times["onnxruntime"].median / times[name].median for name in modules}
+
+
+def activation_sparsity() -> None:
+    """A layer after a ReLU, on inputs of which more or fewer are positive."""
+    for zeros, formats in ((0, ("dense",)), (0.9, ("sell", "auto"))):
+        model = stack([masked(SQUARE[0], partial(scattered, zeros))], 1, epilogue=False)
+        model.graph.node[0].input[0] = "positive"
+        model.graph.node.insert(0, helper.make_node("Relu", ["x"], ["positive"]))
+        modules = [sparsec.compile(model, format=format, threads=1, verify=False) for format in formats]
+        for density in (1, 0.5, 0.1, 0.02):
+            x = np.where(RNG.random((1, SQUARE[0][1])) < density, 1, -1).astype(np.float32)
+            ratios = speed_ups(model, {module.layers[0].format: module for module in modules}, x)
+            figures = ", ".join(f"{name} {ratio:.1f}" for name, ratio in ratios.items())
+            print(f"activations: {zeros:.0%} zeros in the weight, {density:.0%} of the inputs positive: {figures}")
+
+
 def load_balance() -> None:
     for tokens in (1, 64, 128):
         module = sparsec.compile(stack([masked((4096, 4096), skewed)], tokens), threads=2, verify=False)
@@ -117,7 +160,8 @@ def main(words: Sequence[str]) -> None:
             formats = ", ".join(dict.fromkeys(layer.format for layer in module.layers))
             table.add(f"{name} ({formats})", compare(model, module, feed, seconds=SECONDS), target)
     print()
-    for name, run in (("balance", load_balance), ("sparse input", sparse_input)):
+    others = {"balance": load_balance, "sparse input": sparse_input, "activations": activation_sparsity}
+    for name, run in (others | {"by format": by_format}).items():
         if wanted(name):
             run()
 

@@ -47,7 +47,7 @@ class Dense(Format):
         rows, columns = weight.shape
         groups = rows // self.height
         grouped = groups * self.height
-        pairs = []
+        pairs: list[tuple[np.ndarray, np.ndarray]] = []
         for start in range(0, columns, self.tile):
             part = weight[:, start : start + self.tile]
             width = part.shape[1]

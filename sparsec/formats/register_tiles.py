@@ -50,7 +50,8 @@ class RegisterTiles(Tiled):
         return pattern.nonzeros * (1 - shared / 2 + (beyond_pairs - 1 + shared / 2) * math.sqrt(shared))
 
     def values(self, pattern: Pattern) -> float:
-        return pattern.nonzeros + self.segments(pattern) * (1 - pattern.live_density) * self.height / 4
+        padding = 0 if pattern.n_of_m else (1 - pattern.live_density) * self.height / 4  # N:M rows are equally long
+        return pattern.nonzeros + self.segments(pattern) * padding
 
     def bytes(self, pattern: Pattern) -> int:
         index = np.dtype(self.index).itemsize

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
@@ -45,6 +46,8 @@ def route_experts() -> tvm.transform.Pass:
     """After selection, so that the formats suit the number of tokens that the whole mixture gets."""
 
     def rewrite(graph: Graph) -> None:
+        for var in graph:
+            _gate_before_stacking(graph, var)
         order = list(graph)
         experts = [expert for var in order if (expert := _find_expert(graph, var, order))]
         readers = Counter(tensor for expert in experts for tensor in expert.inputs)
@@ -53,6 +56,22 @@ def route_experts() -> tvm.transform.Pass:
                 _route(graph, expert)
 
     return graph_pass("RouteExperts", rewrite)
+
+
+def _gate_before_stacking(graph: Graph, var: Var) -> None:
+    """Where the experts' results are stacked and then multiplied by all the gates, multiply each by its own."""
+    for stacked, gates in permutations(graph.arguments(var)) if graph.operator(var) == "multiply" else ():
+        if graph.operator(stacked) != "concat" or not features_of(stacked) or features_of(gates) != 1:
+            continue
+        listed, axis = graph.arguments(stacked)[0], int(graph.attributes(stacked).axis) % stacked.ty.ndim
+        parts = list(listed.fields) if isinstance(listed, relax.Tuple) else []
+        of_experts = all(graph.spec(ungrouped(graph, part), Linear) and ir.shape_of(part)[axis] == 1 for part in parts)
+        fits = axis < stacked.ty.ndim - 1 and same_shape(ir.shape_of(gates)[:-1], ir.shape_of(stacked)[:-1])
+        if parts and of_experts and fits and _selects(graph, gates):
+            own = (graph.emit(relax.op.take(gates, ir.constant(np.array([at])), axis), var) for at in range(len(parts)))
+            gated = [graph.emit(relax.op.multiply(part, gate), var) for part, gate in zip(parts, own, strict=True)]
+            graph.replace(var, relax.op.concat(gated, axis))
+            return
 
 
 def _find_expert(graph: Graph, var: Var, order: Sequence[Var]) -> _Expert | None:
@@ -77,7 +96,8 @@ def _selects(graph: Graph, gate: relax.Expr) -> bool:
     seen, pending = set(), [gate]
     while pending:
         var = pending.pop()
-        if var in seen or (value := graph.value(var)) is None or graph.spec(var, Layer):
+        value, layer = graph.value(var), graph.spec(var, Layer)
+        if var in seen or value is None or layer:
             continue
         if graph.operator(var) in _SELECTIONS:
             return True

@@ -1,5 +1,6 @@
 """The tuning pass: time each kind of layer in its likeliest formats, then in other schedules of the winner."""
 
+import math
 import statistics
 import time
 import warnings
@@ -177,15 +178,16 @@ def _task(graph: Graph, var: Var, layer: Layer) -> Task | None:
 
 
 def _describe(task: Task) -> str:
+    """Coarse, so that the like layers of a model's blocks share a record."""
     layer, pattern = task.layer, task.layer.pattern
     assert pattern
     density = pattern.nonzeros / layer.weight.size
-    empty = f"{pattern.empty_rows / pattern.rows:.1f} {pattern.empty_columns / pattern.columns:.1f}"
-    fill = " ".join(f"{share:.1f}" for share in pattern.block_fill.values())
+    shares = (pattern.empty_rows / pattern.rows, pattern.empty_columns / pattern.columns, pattern.row_spread / 2)
+    quarters = [round(4 * share) for share in (*shares, pattern.block_fill[4, 4])]
     words = [
         f"{type(layer).__name__} {task.arguments[0]} to {task.result}, {layer.stored}, inputs {task.input_density}",
-        f"{pattern.kind} {pattern.n_of_m}, density {density:.2g}, spread {pattern.row_spread:.1f}",
-        f"empty {empty}, fill {fill}, steps {[step.name for step in layer.epilogue]}",
+        f"{pattern.kind}, density {2 ** (round(4 * math.log2(density + 1e-9)) / 4):.2g}",
+        f"empty rows, empty columns, spread and block fill {quarters}, steps {[step.name for step in layer.epilogue]}",
     ]
     if isinstance(layer, Convolution):
         words.append(repr((layer.window, layer.strides, layer.dilations, layer.groups, layer.pads)))

@@ -57,6 +57,16 @@ def test_any_number_of_tokens():
     assert module.run(None, many[2])[0].shape == (2, 0, FEATURES)
 
 
+def test_results_that_are_stacked_before_they_meet_their_gates():
+    g = Graph()
+    x = g.input("x", ["tokens", FEATURES])
+    gates = g.op("Unsqueeze", top_gates(g, g.linear(x, FEATURES, EXPERTS, 0), 2), [2])
+    results = [g.op("Unsqueeze", g.linear(x, FEATURES, 9, 0.5, name=f"down{n}"), [1]) for n in range(EXPERTS)]
+    model = g.model(g.op("ReduceSum", g.op("Mul", g.op("Concat", *results, axis=1), gates), [1]))
+    one, many = feeds((1,), (20,))
+    assert experts_run(assert_matches_onnxruntime(model, one, many), one) == 2
+
+
 def test_a_soft_mixture_is_left_alone():
     module = assert_matches_onnxruntime(mixture([3], soft_gates), *feeds((3,)))
     assert not any(ROUTED in layer.reason for layer in module.layers)

@@ -13,6 +13,7 @@ from sparsec.sparsity.pattern import Pattern
 
 SLICE = 8
 _SHORTEST_PIECE = 16
+_ROW_WORK = 8  # what a row costs besides its weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Gathered(RowFormat):
         return "sell"
 
     def row_work(self, matrix: Matrix) -> np.ndarray:
-        return np.diff(matrix.csr.indptr) + 1
+        return np.diff(matrix.csr.indptr) + _ROW_WORK
 
     def pack_bands(self, matrix: Matrix, cuts: np.ndarray) -> Named:
         lanes, steps, columns, values = zip(*map(_pack_band, sparse_bands(matrix, cuts)), strict=True)
