@@ -75,28 +75,31 @@ def test_convolution_geometry(emulator, image, weight, attributes):
     check(model, *({"x": g.random(*(named.get(size, size) for size in image))} for named in sizes))
 
 
-@pytest.mark.parametrize(("size", "value_size"), [(6, 40), (136, 8)])
-def test_attention_with_grouped_heads_and_a_causal_mask(emulator, size, value_size):
+@pytest.mark.parametrize(("queries", "size", "value_size"), [(15, 6, 40), (65, 6, 40), (16, 20, 3), (17, 136, 8)])
+def test_attention_with_grouped_heads_and_a_causal_mask(emulator, queries, size, value_size):
+    """16 queries or more run on the tensor cores, unless the head is too large."""
     g = Graph(opset=23)
-    shapes = {"q": (2, 4, 17, size), "k": (2, 2, 33, size), "v": (2, 2, 33, value_size)}
+    shapes = {"q": (2, 4, queries, size), "k": (2, 2, 67, size), "v": (2, 2, 67, value_size)}
     model = g.model(g.op("Attention", *(g.input(name, shape) for name, shape in shapes.items()), is_causal=1))
     feed = {name: g.random(*shape) for name, shape in shapes.items()}
     assert "attention" in kernels(check(model, feed), feed)
 
 
-def test_attention_past_a_whole_step_of_masked_keys(emulator):
+@pytest.mark.parametrize("queries", [3, 16])
+def test_attention_past_a_whole_step_of_masked_keys(emulator, queries):
     g = Graph()
-    q, k, v = g.input("q", [1, 2, 3, 8]), g.input("k", [1, 2, 8, 40]), g.input("v", [1, 2, 40, 8])
-    scores = g.op("Add", g.op("MatMul", q, k), g.input("mask", [3, 40]))
-    mask = np.zeros((3, 40), np.float32)
+    q, k, v = g.input("q", [1, 2, queries, 8]), g.input("k", [1, 2, 8, 40]), g.input("v", [1, 2, 40, 8])
+    scores = g.op("Add", g.op("MatMul", q, k), g.input("mask", [queries, 40]))
+    mask = np.zeros((queries, 40), np.float32)
     mask[0, :35], mask[1] = -np.inf, np.finfo(np.float32).min
-    feed = {"q": g.random(1, 2, 3, 8), "k": g.random(1, 2, 8, 40), "v": g.random(1, 2, 40, 8), "mask": mask}
+    feed = {"q": g.random(1, 2, queries, 8), "k": g.random(1, 2, 8, 40), "v": g.random(1, 2, 40, 8), "mask": mask}
     check(g.model(g.op("MatMul", g.op("Softmax", scores), v)), feed)
 
 
-def test_attention_rotates_its_query_and_key(emulator):
+@pytest.mark.parametrize("tokens", [5, 33])
+def test_attention_rotates_its_query_and_key(emulator, tokens):
     g = Graph()
-    x, cos, sin = g.input("x", [2, 5, 16]), g.input("cos", [5, 8]), g.input("sin", [5, 8])
+    x, cos, sin = g.input("x", [2, tokens, 16]), g.input("cos", [tokens, 8]), g.input("sin", [tokens, 8])
 
     def rotated(heads):
         first, second = g.op("Split", heads, axis=-1, num_outputs=2, outputs=2)
@@ -105,7 +108,7 @@ def test_attention_rotates_its_query_and_key(emulator):
 
     q, k, v = (split_heads(g, g.linear(x, 16, 16, 0), 2, 8) for _ in range(3))
     scores = g.op("MatMul", rotated(q), g.op("Transpose", rotated(k), perm=(0, 1, 3, 2)))
-    feed = {"x": g.random(2, 5, 16), "cos": g.random(5, 8), "sin": g.random(5, 8)}
+    feed = {"x": g.random(2, tokens, 16), "cos": g.random(tokens, 8), "sin": g.random(tokens, 8)}
     module = check(g.model(g.op("MatMul", g.op("Softmax", scores), v)), feed)
     assert "concat" not in kernels(module, feed)
 

@@ -12,9 +12,11 @@ from sparsec.backend.cuda.source import cuda_source
 from sparsec.backend.cuda.split import Splitter
 from sparsec.formats.gpu import Blocks, Csr, DenseRows, Fragments, TwoOfFour, gpu_formats
 from sparsec.hardware import Gpu
+from sparsec.schedules.cuda.attention.tiles import LARGEST_HEAD
 from sparsec.schedules.cuda.layer import schedules_for
 from sparsec.schedules.cuda.tensor_cores import TensorCores
 from tests.cuda import models
+from tests.graphs import Graph
 
 pytestmark = pytest.mark.usefixtures("toolkit")
 NORMED, _ = models.normed(4096)
@@ -66,6 +68,16 @@ def test_a_norm_spills_nothing_and_reads_no_stale_cache():
     ptx = compile_schedules(schedules, "sm_80,sm_90", NORMED)
     assert ptx.count("ld.acquire.gpu") >= len(schedules)
     assert "__restrict__ exchanged" not in source_of(schedules[-1:], NORMED)
+
+
+def test_the_largest_head_on_tensor_cores_spills_nothing(tmp_path):
+    g = Graph(opset=23)
+    operands = (g.input(name, [1, 2, "tokens", LARGEST_HEAD]) for name in "qkv")
+    sparsec.compile(
+        g.model(g.op("Attention", *operands, is_causal=1)), "cuda", "sm_80,sm_90", verify=False, dump_ir=tmp_path
+    )
+    assert_no_spills(next(tmp_path.rglob("ptxas.txt")).read_text(), ["sm_80", "sm_90"])
+    assert "f32.tf32.tf32.f32" in next(tmp_path.rglob("kernels.ptx")).read_text()
 
 
 def test_every_tile_fits_the_shared_memory_of_every_gpu_that_may_run_it():

@@ -8,6 +8,7 @@ every token and the weights that meet them. A format only decides which inputs m
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -16,7 +17,7 @@ from sparsec.formats.gpu import Blocks, Fragments, TwoOfFour
 from sparsec.formats.gpu.dense import SLICE_ROWS
 from sparsec.formats.gpu.two_of_four import VALUE_WORDS
 from sparsec.schedules import tir
-from sparsec.schedules.cuda import device, gather
+from sparsec.schedules.cuda import device, gather, tf32
 from sparsec.schedules.cuda.access import Sink, Source
 from sparsec.schedules.cuda.device import WARP, Array, blocks_of, call, split, unrolled, wide
 from sparsec.schedules.cuda.schedule import Schedule, Weights
@@ -116,7 +117,7 @@ class TensorCores(Schedule):
                 self._sparse_step(memory, stage_at, warp_row, lane, half, b, sums)
                 continue
             for step in range(2):
-                parts = None if self.format.half else _split_tf32(b, self.octets * 2, lambda i, s=step: _pair(i, s))
+                parts = None if self.format.half else tf32.split(self.octets * 2, partial(_of_step, b, step))
                 with unrolled(self.slices) as index:
                     at = self.weight_words(stage_at, warp_row, index) + (half * 2 + step) * STEP_WORDS + lane * 4
                     self._dense_step(load_fragment(memory, at), b, parts, step, sums, index)
@@ -132,20 +133,13 @@ class TensorCores(Schedule):
                 d = sums.address((index * self.octets + octet) * 4)
                 call(f"sparsec_mma_sparse<{half}>", d, a.address(), b.address(octet * 4), metadata)
 
-    def _dense_step(
-        self, a: Array, b: Array, parts: tuple[Array, ...] | None, step: int, sums: Array, index: Expr
-    ) -> None:
+    def _dense_step(self, a: Array, b: Array, parts: tf32.Parts | None, step: int, sums: Array, index: Expr) -> None:
         if parts is None:
             with unrolled(self.octets) as octet:
                 d = sums.address((index * self.octets + octet) * 4)
                 call("sparsec_mma_f16", d, a.address(), b.address(octet * 4 + step * 2))
-            return
-        # fp32 is the sum of two tf32 numbers. Three of their four products give it to about 2^-20.
-        (a_high, a_finite, a_low), (b_high, b_finite, b_low) = _split_tf32(a, 4, lambda i: i), parts
-        for left, right in ((a_low, b_finite), (a_finite, b_low), (a_high, b_high)):
-            with unrolled(self.octets) as octet:
-                d = sums.address((index * self.octets + octet) * 4)
-                call("sparsec_mma_tf32", d, left.address(), right.address(octet * 2))
+        else:
+            tf32.multiply(sums, index * self.octets * 4, tf32.split(4, lambda i: a[i]), parts, self.octets)
 
     def _finish(self, tile: Array, sums: Array, sink: Sink, corner: tuple[Expr, Expr], thread: Expr) -> None:
         """Through shared memory, in the result's own order. The padding keeps the banks apart."""
@@ -171,23 +165,9 @@ def load_fragment(memory: Array, at: Expr, into: Array | None = None, place: Any
     return fragment
 
 
-def _pair(i: Expr, step: int) -> Expr:
+def _of_step(b: Array, step: int, i: Expr) -> Expr:
     """ldmatrix gives four registers per octet, of which each instruction takes two."""
-    return (i >> 1) * 4 + step * 2 + (i & 1)
-
-
-def _split_tf32(words: Array, count: int, place: Any) -> tuple[Array, Array, Array]:
-    """The top 19 bits; the same, but 0 if not finite, so that an infinity never meets a 0; and the rest."""
-    high, finite, low = (device.registers(count, "uint32") for _ in range(3))
-    zero = tirx.const(0, "uint32")
-    with unrolled(count) as i:
-        high[i] = words[place(i)] & tirx.const(0xFFFFE000, "uint32")
-        whole, top = (device.value_of("float32", "__uint_as_float", bits) for bits in (words[place(i)], high[i]))
-        rest = tir.let(whole - top)
-        usable = tir.let(tirx.Not(tirx.isnan(rest)))
-        finite[i] = tirx.Select(usable, high[i], zero)
-        low[i] = tirx.Select(usable, device.value_of("uint32", "__float_as_uint", rest), zero)
-    return high, finite, low
+    return b[(i >> 1) * 4 + step * 2 + (i & 1)]
 
 
 @dataclass

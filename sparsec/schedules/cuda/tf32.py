@@ -1,0 +1,40 @@
+"""fp32 on the tensor cores. It is the sum of two TF32 numbers, and three of their four products give about 20 bits."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tvm import tirx
+
+from sparsec.schedules import tir
+from sparsec.schedules.cuda import device
+from sparsec.schedules.cuda.device import Array, unrolled
+from sparsec.schedules.tir import Expr, Index
+
+
+class Parts(NamedTuple):
+    high: Array  # the top 19 bits
+    finite: Array  # the same, but 0 if not finite, so that an infinity never meets a 0
+    low: Array
+
+
+def split(count: int, read: Callable[[Expr], Expr]) -> Parts:
+    """`read` gives each value, as fp32 or as its bits."""
+    high, finite, low = parts = Parts(*(device.registers(count, "uint32") for _ in range(3)))
+    zero = tirx.const(0, "uint32")
+    with unrolled(count) as i:
+        value = tir.let(read(i))
+        word = value if str(value.ty) == "uint32" else device.value_of("uint32", "__float_as_uint", value)
+        high[i] = word & tirx.const(0xFFFFE000, "uint32")
+        whole, top = (device.value_of("float32", "__uint_as_float", bits) for bits in (word, high[i]))
+        rest = tir.let(whole - top)
+        usable = tir.let(tirx.Not(tirx.isnan(rest)))
+        finite[i] = tirx.Select(usable, high[i], zero)
+        low[i] = tirx.Select(usable, device.value_of("uint32", "__float_as_uint", rest), zero)
+    return parts
+
+
+def multiply(sums: Array, at: Index, a: Parts, b: Parts, octets: int) -> None:
+    """One m16n8k8 product for each octet of operand B, added to the sums from `at` on."""
+    for left, right in ((a.low, b.finite), (a.finite, b.low), (a.high, b.high)):
+        with unrolled(octets) as octet:
+            device.call("sparsec_mma_tf32", sums.address(at + octet * 4), left.address(), right.address(octet * 2))
