@@ -48,6 +48,8 @@ def test_the_undamaged_kernels_pass(emulator, monkeypatch, schedule):
         (SPARSE, r"sparsec_copy_wait<2>\(\);", "sparsec_copy_wait<3>();", "before the copy was awaited"),
         (WGMMA, r"sparsec_wgmma_fence\(\);", "", "without a wgmma.fence"),
         (WGMMA, r"sparsec_proxy_fence\(\);", "", "without a proxy fence"),
+        (WGMMA, r"sparsec_copy_wait<1>", "sparsec_copy_wait<2>", "before the copy was awaited"),
+        (WGMMA, r"(?s)(sparsec_wgmma_commit\(\);.*?\+ )3\)", r"\g<1>4)", "race in shared memory"),
         (ROWS, r"starts\[", "starts[1 + ", "global read out of bounds"),
         (ROWS, r"result\[", "result[1 + ", "global write out of bounds"),
         (ROWS, r"\(float4\*\)values", "(float4*)(values + 1)", "misaligned"),

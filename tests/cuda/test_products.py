@@ -35,6 +35,14 @@ def test_each_schedule_one_past_its_tile(emulator, stored):
         assert_right(module, packed, make_input(tokens + 1, inputs, stored.dtype), number, schedule.name)
 
 
+@pytest.mark.parametrize("stages", [1, 2, 9])
+def test_wgmma_takes_stages_in_pairs(emulator, stages):
+    stored, inputs = TwoOfFour(half=True), 64 * stages
+    schedule = schedules_for(stored, wgmma=True)[0]
+    packed = Packed(stored, make_weight("2:4", 20, inputs, stored.dtype))
+    assert_right(build_trial([schedule], 20, inputs, HOPPER), packed, make_input(3, inputs, stored.dtype), 0, stages)
+
+
 EDGE_FORMATS = [
     Fragments(),
     TwoOfFour(half=True),

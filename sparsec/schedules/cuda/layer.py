@@ -9,7 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from sparsec.epilogues import Step
-from sparsec.formats.gpu import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat
+from sparsec.formats.gpu import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat, TwoOfFour
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source, Window, bind_steps
@@ -53,8 +53,9 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
         warps = (2, 2) if stored.rows > 16 else (1, 4)
         tiles = [TensorCores(stored, stored.rows, tokens, warps, 3) for tokens in (128, 32)]
         return [*tiles, TensorCores(stored, stored.rows, 8, (stored.rows // 16, 1), 6)]
+    depths = {256: 6 if isinstance(stored, TwoOfFour) else 4, 128: 4}  # the large tile's ring fills shared memory
     return [
-        *([Warpgroups(stored, rows, 128, (8, 1), 4) for rows in (256, 128)] if wgmma and stored.half else []),
+        *([Warpgroups(stored, rows, 128, (8, 1), depths[rows]) for rows in depths] if wgmma and stored.half else []),
         TensorCores(stored, 128, 128, (2, 2) if stored.half else (2, 4), 3),
         TensorCores(stored, 64, 64, (2, 2), 4),
         TensorCores(stored, 32, 32, (2, 2), 4),

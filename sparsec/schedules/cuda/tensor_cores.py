@@ -5,8 +5,6 @@ of outputs by tokens. Its main loop is a ring of stages in shared memory, filled
 every token and the weights that meet them. A format only decides which inputs make a stage.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +19,7 @@ from sparsec.schedules.cuda import device, gather, tf32
 from sparsec.schedules.cuda.access import Sink, Source
 from sparsec.schedules.cuda.device import WARP, Array, blocks_of, call, split, unrolled, wide
 from sparsec.schedules.cuda.schedule import Schedule, Weights
-from sparsec.schedules.tir import Expr
+from sparsec.schedules.tir import Expr, Index
 
 TOKEN_WORDS = 32  # in a stage
 STEP_WORDS = 4 * WARP  # of operand A, for one instruction
@@ -74,36 +72,35 @@ class TensorCores(Schedule):
         with sink.launch(self.tokens, blocks_of(sink.outputs, self.rows), self.threads) as (panel, band, thread):
             memory = device.dynamic_shared(self.shared_words)
             corner = tir.let(panel * self.tokens), tir.let(band * self.rows)
-            feed = _Feed(
+            feed = Feed(
                 self, memory, weights, activations, source.tokens, chunks, sink.outputs, corner[0], band, thread
             )
             sums = device.zeros(self.slices * self.octets * 4)
             with device.loop(0, self.depth - 1) as stage:
                 feed.fetch(stage)
-            with device.loop(0, feed.stages) as stage:
-                call(f"sparsec_copy_wait<{self.depth - 2}>")
-                self.publish()
-                with self.multiplying(
-                    memory, tir.let(tirx.truncmod(stage, self.depth) * self.stage_words), sums, thread
-                ):
-                    feed.fetch(tir.let(stage + (self.depth - 1)))  # into the place that the last turn read
+            self.multiply(memory, feed, sums, thread)
             device.barrier()
             self._finish(memory.viewed("float32"), sums, sink, corner, thread)
 
-    def publish(self) -> None:
-        """Make every thread's copies visible to the multiplication."""
-        device.barrier()
+    def multiply(self, memory: Array, feed: "Feed", sums: Array, thread: Expr) -> None:
+        """The main loop. The copies of the first `depth - 1` stages have been started."""
+        with device.loop(0, feed.stages) as stage:
+            call(f"sparsec_copy_wait<{self.depth - 2}>")
+            device.barrier()
+            feed.fetch(tir.let(stage + (self.depth - 1)))  # into the place that the last turn read
+            self._multiply_stage(memory, self.place_of(stage), sums, thread)
 
-    def weight_words(self, stage_at: Expr, warp_row: Expr, index: Expr) -> Expr:
+    def place_of(self, stage: Index) -> Expr:
+        """In the ring."""
+        return tir.let(tirx.truncmod(stage, self.depth) * self.stage_words)
+
+    def weight_words(self, stage_at: Index, warp_row: Expr, index: Expr) -> Expr:
         """Where the warp's slice of this number starts."""
         return tir.let(
             stage_at + self.tokens * TOKEN_WORDS + (warp_row * self.slices + index) * self.format.stage_words
         )
 
-    @contextmanager
-    def multiplying(self, memory: Array, stage_at: Expr, sums: Array, thread: Expr) -> Iterator[None]:
-        """Multiply one stage. The body is work that may overlap with it."""
-        yield
+    def _multiply_stage(self, memory: Array, stage_at: Expr, sums: Array, thread: Expr) -> None:
         warp, lane = split(thread, WARP)
         warp_row, warp_column = split(warp, self.warps[1])
         matrix, row = split(lane, 8)
@@ -171,7 +168,7 @@ def _of_step(b: Array, step: int, i: Expr) -> Expr:
 
 
 @dataclass
-class _Feed:
+class Feed:
     """Starts the copies of one block's stages. Places count chunks, of which any tensor has few enough for 32 bits."""
 
     schedule: TensorCores
@@ -199,7 +196,7 @@ class _Feed:
     def fetch(self, stage: Expr) -> None:
         """Commits a group even past the last stage, so that the count of pending groups always means the same."""
         with tir.when(stage < self.stages):
-            stage_at = tir.let(tirx.truncmod(stage, self.schedule.depth) * self.schedule.stage_words)
+            stage_at = self.schedule.place_of(stage)
             self._fetch_tokens(stage, stage_at)
             self._fetch_weights(stage, stage_at + self.schedule.tokens * TOKEN_WORDS)
         call("sparsec_copy_commit")

@@ -1,19 +1,20 @@
 """Dense and 2:4 fp16 products with Hopper's wgmma, for sm_90a.
 
-Only the multiplication differs from `TensorCores`. Each warp's part of operand A and of the sums has the layout of
+Only the main loop differs from `TensorCores`. Each warp's part of operand A and of the sums has the layout of
 mma's, and a stage's tokens already lie in the 128-byte swizzle that wgmma reads.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+
+from tvm import tirx
 
 from sparsec.formats.gpu import TwoOfFour
 from sparsec.formats.gpu.two_of_four import VALUE_WORDS
+from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.device import WARP, Array, call, split, unrolled
-from sparsec.schedules.cuda.tensor_cores import STEP_WORDS, TOKEN_WORDS, TensorCores, load_fragment
-from sparsec.schedules.tir import Expr
+from sparsec.schedules.cuda.tensor_cores import STEP_WORDS, TOKEN_WORDS, Feed, TensorCores, load_fragment
+from sparsec.schedules.tir import Expr, Index
 
 _SUMS = 64  # per thread, of one m64n128 instruction
 
@@ -26,36 +27,73 @@ class Warpgroups(TensorCores):
     def __post_init__(self) -> None:
         assert self.format.half and self.tokens == 128 and self.warps[0] % 4 == 0 and self.warps[1] == 1
 
-    def publish(self) -> None:
+    @property
+    def _sparse(self) -> bool:
+        return isinstance(self.format, TwoOfFour)
+
+    @property
+    def _steps(self) -> int:
+        """Instructions for a slice and a stage."""
+        return 2 if self._sparse else 4
+
+    @property
+    def _slice_registers(self) -> int:
+        """Operand A of each step, and then the metadata."""
+        return self._steps * 4 + self._sparse
+
+    def multiply(self, memory: Array, feed: Feed, sums: Array, thread: Expr) -> None:
+        """While one stage is multiplied, the block awaits the next and reads its weights, so the cores need not wait.
+
+        Two sets of registers take turns. If one were copied to the other, ptxas would run each wgmma alone.
+        """
+        even, odd = (device.registers(self.slices * self._slice_registers, "uint32") for _ in range(2))
+
+        def turn(stage: Index, weights: Array, following: Array | None) -> None:
+            self._start(memory, self.place_of(stage), weights, sums)
+            if following:
+                self._await_stage(self.depth - 3)
+                feed.fetch(tir.let(stage + (self.depth - 1)))  # into the place that the last turn read
+                self._read_weights(memory, self.place_of(tirx.min(stage + 1, feed.stages - 1)), following, thread)
+            call("sparsec_wgmma_wait")
+            self._pin(sums)
+
+        self._await_stage(self.depth - 2)
+        self._read_weights(memory, 0, even, thread)
+        with device.loop(0, feed.stages // 2) as pair:
+            turn(pair * 2, even, odd)
+            turn(pair * 2 + 1, odd, even)
+        if feed.stages % 2:
+            turn(feed.stages - 1, even, None)
+
+    def _await_stage(self, pending: int) -> None:
+        call(f"sparsec_copy_wait<{pending}>")
         call("sparsec_proxy_fence")
         device.barrier()
 
-    @contextmanager
-    def multiplying(self, memory: Array, stage_at: Expr, sums: Array, thread: Expr) -> Iterator[None]:
+    def _read_weights(self, memory: Array, stage_at: Index, weights: Array, thread: Expr) -> None:
         warp, lane = split(thread, WARP)
-        sparse = isinstance(self.format, TwoOfFour)
-        steps = 2 if sparse else 4
-        a, metadata = device.registers(self.slices * steps * 4, "uint32"), device.registers(self.slices, "uint32")
         with unrolled(self.slices) as index:
-            start = self.weight_words(stage_at, warp, index)
-            with unrolled(steps) as step:
-                load_fragment(memory, start + step * STEP_WORDS + lane * 4, a, (index * steps + step) * 4)
-            if sparse:
-                metadata[index] = memory[start + VALUE_WORDS + lane]
+            start, first = self.weight_words(stage_at, warp, index), index * self._slice_registers
+            with unrolled(self._steps) as step:
+                load_fragment(memory, start + step * STEP_WORDS + lane * 4, weights, first + step * 4)
+            if self._sparse:
+                weights[first + self._steps * 4] = memory[start + VALUE_WORDS + lane]
+
+    def _start(self, memory: Array, stage_at: Expr, weights: Array, sums: Array) -> None:
         self._pin(sums)
         call("sparsec_wgmma_fence")
-        for step in range(steps):
+        for step in range(self._steps):
             with unrolled(self.slices) as index:
-                tokens = memory.address(stage_at + step * TOKEN_WORDS // steps)
-                operands = sums.address(index * _SUMS), a.address((index * steps + step) * 4), tokens
-                if sparse:
-                    call(f"sparsec_wgmma_sparse<{step}>", *operands, metadata[index])
+                tokens, first = (
+                    memory.address(stage_at + step * TOKEN_WORDS // self._steps),
+                    index * self._slice_registers,
+                )
+                operands = sums.address(index * _SUMS), weights.address(first + step * 4), tokens
+                if self._sparse:
+                    call(f"sparsec_wgmma_sparse<{step}>", *operands, weights[first + self._steps * 4])
                 else:
                     call("sparsec_wgmma_f16", *operands)
         call("sparsec_wgmma_commit")
-        yield
-        call("sparsec_wgmma_wait")
-        self._pin(sums)
 
     def _pin(self, sums: Array) -> None:
         with unrolled(self.slices * _SUMS) as i:

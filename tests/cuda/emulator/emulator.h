@@ -28,6 +28,7 @@ struct Thread {
   std::deque<std::vector<Copy>> copies;
   std::vector<Copy> open_copies;
   std::vector<Product> products, open_products;
+  std::vector<const char*> wgmma_reads;  // chunks of shared memory, which are in use until the wait
   bool wgmma_fenced;
   std::vector<Copy> unfenced;  // landed, but not yet visible to wgmma
 };

@@ -82,6 +82,7 @@ struct Matrices {
         const char* at = shared_pointer(address ^ (address >> 3 & 0x70));
         access(*lanes[n % 32], at, 2, false);
         if (!is_fenced(at)) fault("wgmma reads shared memory that was written without a proxy fence");
+        if (k % 8 == 0) lanes[n % 32]->wgmma_reads.push_back(at);
         b[k][n] = emu_widen(*reinterpret_cast<const unsigned short*>(at));
       }
   }
@@ -210,7 +211,8 @@ void ptx_wgmma_commit_group_sync_aligned(Operand*) {
 void ptx_wgmma_wait_group_sync_aligned(Operand* o) {
   if (o[0].bits) fault("only wgmma.wait_group 0 is emulated");
   for (const Product& product : self->products) *product.to += product.value;
-  self->products.clear();
+  for (const char* chunk : self->wgmma_reads) access(*self, chunk, 16, false);
+  self->products.clear(), self->wgmma_reads.clear();
   self->wgmma_fenced = false;
 }
 }
