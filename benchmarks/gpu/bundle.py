@@ -16,22 +16,24 @@ import numpy as np
 import onnx
 
 import sparsec
-from benchmarks.gpu.device.cases import patterns_for
+from benchmarks.gpu.device.cases import EPSILON, patterns_for
 from benchmarks.gpu.trials import build_trial
 from sparsec import hardware
+from sparsec.epilogues import Norm
 from sparsec.formats.gpu import Blocks, GpuFormat, TwoOfFour, gpu_formats
 from sparsec.schedules.cuda.layer import schedules_for
 from tests.cuda import models
 from tests.graphs import onnxruntime_outputs
 
 Job = dict[str, Any]
-Case = tuple[tuple[int, int], tuple[int, ...], bool]  # outputs and inputs, token counts, whether it is timed
+Case = tuple[tuple[int, int], tuple[int, ...], str]  # outputs and inputs; tokens; "edges", "normed" or "timed"
 Model = tuple[str, onnx.ModelProto, dict[str, np.ndarray], dict[str, Any]]  # with its inputs and compile options
 
 CASES: tuple[Case, ...] = (
-    ((259, 331), (1, 7, 33, 129), False),
-    ((4096, 4096), (1, 16, 128, 4096), True),
-    ((3072, 768), (1, 16, 128, 1024), True),
+    ((259, 331), (1, 7, 33, 129), "edges"),
+    ((772, 200), (1, 129, 299), "normed"),
+    ((4096, 4096), (1, 16, 128, 4096), "timed"),
+    ((3072, 768), (1, 16, 128, 1024), "timed"),
 )
 _PACKAGE = Path(sparsec.__file__).parent
 _NEEDED = ("__init__.py", "errors.py", "hardware.py", "runtime/*.py", "sparsity/matrix.py", "formats/gpu/*.py")
@@ -51,6 +53,7 @@ def all_formats() -> list[GpuFormat]:
 def all_models() -> Iterator[Model]:
     for name, (model, inputs), sizes, options in (
         ("tiny BERT", models.bert(), (3, 45), {}),
+        ("tiny BERT, few tokens", models.bert(), (1, 3), {}),
         ("tiny BERT in CSR", models.bert(), (3, 45), {"format": "csr"}),
         ("tiny CNN", models.cnn(), (3,), {}),
         ("tiny CNN in CSR", models.cnn(), (3,), {"format": "csr"}),
@@ -93,19 +96,22 @@ def _model_job(
 
 
 def _product_jobs(
-    folder: Path, arch: str, formats: Sequence[GpuFormat], shape: tuple[int, int], tokens: Sequence[int], timed: bool
+    folder: Path, arch: str, formats: Sequence[GpuFormat], shape: tuple[int, int], tokens: Sequence[int], kind: str
 ) -> Iterator[Job]:
-    gpu = hardware.find_gpu(arch)
+    gpu, timed, normed = hardware.find_gpu(arch), kind == "timed", kind == "normed"
+    epilogue = (Norm(True, EPSILON, np.ones(shape[0], np.float32), np.zeros(shape[0], np.float32)),) * normed
+    # All block formats finish a tile with the same code.
+    formats = [stored for stored in formats if not (normed and isinstance(stored, Blocks) and stored.rows != 16)]
     for half in dict.fromkeys(stored.half for stored in formats):
         own = [stored for stored in formats if stored.half == half]
-        case = {"half": half, "shape": shape, "tokens": tokens, "timed": timed}
-        where = f"{'fp16' if half else 'fp32'} {shape[0]}x{shape[1]}"
+        case = {"half": half, "shape": shape, "tokens": tokens, "timed": timed, "normed": normed}
+        where = f"{'fp16' if half else 'fp32'} {shape[0]}x{shape[1]}{' normed' * normed}"
         for stored in own:
             schedules = schedules_for(stored, gpu.has_wgmma)
             name = f"{stored.name} {schedules[0].family} {where}"
             print(name, file=sys.stderr)
             stem = "modules/" + name.replace(" ", "_").replace(":", "of")
-            build_trial(schedules, *shape, gpu).save(folder / stem)
+            build_trial(schedules, *shape, gpu, epilogue).save(folder / stem)
             names = [schedule.name for schedule in schedules]
             yield {"kind": "trial", "name": name, "module": stem, "format": repr(stored), "schedules": names, **case}
         if timed:

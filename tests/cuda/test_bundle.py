@@ -45,7 +45,7 @@ def test_the_bundle_goes_on_after_a_fault_and_its_results_can_be_fitted(emulator
     folder, (model, inputs) = tmp_path / "bundle", models.two_of_four_stack(16, 1)
     whole = [("stack", model, inputs(40), {"format": "2:4", "input_shapes": {"x": (40, 16)}})]
     monkeypatch.setattr(nvcc, "compile_source", break_dense_rows)
-    bundle.write_bundle(folder, "sm_90", [DenseRows(), Csr()], [((9, 40), (1, 3), True)], iter(whole))
+    bundle.write_bundle(folder, "sm_90", [DenseRows(), Csr()], [((9, 40), (1, 3), "timed")], iter(whole))
 
     done = run_bundle(folder)
     assert done.returncode == 1 and "32 answers checked, 1 failures" in done.stdout, done
@@ -58,6 +58,12 @@ def test_the_bundle_goes_on_after_a_fault_and_its_results_can_be_fitted(emulator
 
     done = run_bundle(folder, SPARSEC_CUDA_DRIVER=str(tmp_path / "none"))
     assert done.returncode == 1 and done.stderr.startswith("this module needs an NVIDIA GPU")
+
+
+def test_the_bundle_checks_norms(emulator, tmp_path):
+    bundle.write_bundle(tmp_path / "bundle", "sm_90", [DenseRows()], [((9, 40), (5,), "normed")], iter(()))
+    done = run_bundle(tmp_path / "bundle")
+    assert done.returncode == 0 and "4 answers checked, 0 failures" in done.stdout, done
 
 
 def test_fitting_finds_the_prices_that_made_the_times():

@@ -5,6 +5,8 @@ import numpy as np
 from sparsec.formats.gpu import Blocks, Csr, GpuFormat, TwoOfFour
 from sparsec.sparsity.matrix import Matrix
 
+EPSILON = 1e-5  # of a trial that ends in a norm
+
 
 def patterns_for(stored: GpuFormat) -> list[str]:
     if isinstance(stored, Blocks):
@@ -48,10 +50,13 @@ class Packed:
         """For a module of `build_trial`."""
         return {"x": x, **self._arrays, "sizes": np.empty((schedule, self._extent, 0), np.uint8)}
 
-    def error(self, x: np.ndarray, got: np.ndarray) -> float:
+    def error(self, x: np.ndarray, got: np.ndarray, normed: bool = False) -> float:
         """Over the largest right value, on at most 300 tokens that include the first and the last."""
         sample = np.unique(np.linspace(0, len(x) - 1, 300).astype(int))
-        return relative_error(got[sample], x[sample].astype(np.float64) @ self.weight.T.astype(np.float64))
+        right = x[sample].astype(np.float64) @ self.weight.T.astype(np.float64)
+        if normed:
+            right = (right - right.mean(axis=1, keepdims=True)) / np.sqrt(right.var(axis=1, keepdims=True) + EPSILON)
+        return relative_error(got[sample], right)
 
 
 def relative_error(got: np.ndarray, right: np.ndarray) -> float:

@@ -33,8 +33,12 @@ def trial(folder: Path, job: Record, repeats: int) -> Iterator[Record]:
                 if "_rows_" in name and tokens > _MOST_TOKENS_BY_ROWS:
                     continue
                 feed = packed.feed(x, number)
-                error = packed.error(x, module.run(None, feed)[number])
-                record = _case(job, name, pattern, tokens) | {"error": error, "load": asdict(packed.load)}
+                error = packed.error(x, module.run(None, feed)[number], job["normed"])
+                record = _case(job, name, pattern, tokens) | {
+                    "error": error,
+                    "normed": job["normed"],
+                    "load": asdict(packed.load),
+                }
                 if job["timed"]:
                     record["seconds"] = statistics.median(module.time_kernels(feed)[0].end for _ in range(repeats))
                 yield record
