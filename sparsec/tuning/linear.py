@@ -67,8 +67,9 @@ def _needs_a_copy(single: list[Offer], rows: list[Offer], demand: Demand) -> boo
     """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
     alone, few = min(single, key=lambda offer: offer.cost), _best_for_one(rows)
     dense = next(offer for offer in rows if _is_dense(offer))
-    matters = demand.varies == "generation" or _LEAD * alone.other_seconds > dense.other_seconds
-    return matters and not _is_dense(few) and alone.other_seconds >= _WORTH_A_COPY * few.other_seconds
+    speeds_generation = demand.varies == "generation" and alone.other_seconds >= _WORTH_A_COPY * few.other_seconds
+    keeps_lead = _LEAD * alone.other_seconds > dense.other_seconds and few.other_seconds < alone.other_seconds
+    return not _is_dense(few) and (speeds_generation or keeps_lead)
 
 
 def _best_for_one(rows: list[Offer]) -> Offer:

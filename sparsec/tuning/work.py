@@ -30,6 +30,7 @@ from sparsec.sparsity.pattern import Pattern
 
 Work = Mapping[str, float]
 
+_DECODING = 1.2  # an N:M position takes a shift and a mask more than a plain index
 _USABLE = 0.85  # of a cache, for the inputs
 _FEATURE_BYTES = 4 * PANEL
 
@@ -79,7 +80,8 @@ def _panel_work(format: Format, pattern: Pattern, width: int, cpu: Cpu) -> Work:
         walk = replace(walk, rows=together, loops=walk.passes / together)
     rows = walk.rows * (bundle_of(format, vectors) if isinstance(format, Sliced) else 1)
     groups = math.ceil(vectors / most_vectors(cpu, walk.rows, walk.sharing))
-    reach = max(min(walk.reach, pattern.columns - pattern.empty_columns), 1) * _FEATURE_BYTES
+    live = 1 - pattern.empty_columns / max(pattern.columns, 1)
+    reach = max(min(walk.reach, pattern.columns) * live, 1) * _FEATURE_BYTES
     beyond_l1, beyond_l2 = (max(1 - size / reach, 0) for size in (cpu.l1_bytes * _USABLE, cpu.l2_bytes * _USABLE))
     fetched = groups * math.ceil(math.ceil(vectors / groups) * cpu.lanes / LINE)  # a group may end within a line
     first_loads = min(pattern.columns * _bands(pattern, cpu), walk.loads)
@@ -144,7 +146,7 @@ def _hyb(format: Hyb, pattern: Pattern) -> Walk:
 
 def _n_of_m(format: NOfM, pattern: Pattern) -> Walk:
     slots, passes = format.values(pattern), pattern.rows * math.ceil(pattern.columns / format.tile)
-    return Walk(slots, slots, slots, passes, passes / format.height, format.height, 1, format.tile)
+    return Walk(slots, slots, _DECODING * slots, passes, passes / format.height, format.height, 1, format.tile)
 
 
 def _register_tiles(format: RegisterTiles, pattern: Pattern) -> Walk:

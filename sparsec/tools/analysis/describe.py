@@ -80,6 +80,7 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         pattern=_kind(layer),
         longest_row=longest,
         row_imbalance=ratio(longest * len(lengths), weight.nonzeros),
+        thread_imbalance=layer.imbalance,
         format=layer.format,
         runner_up=next((name for name in seconds if name != layer.format), None),
         reason=layer.reason,

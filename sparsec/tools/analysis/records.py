@@ -33,6 +33,7 @@ class LayerAnalysis:
     pattern: str
     longest_row: int
     row_imbalance: float  # the longest row's non-zeros over the mean
+    thread_imbalance: float  # the busiest thread's work over the mean
     format: str
     runner_up: str | None
     reason: str

@@ -27,7 +27,7 @@ def multiply(format: Ell, on: Operands) -> Expr:
                 with loop(width) as step:
                     for member in range(height):
                         entry = (begin + step) * height + member
-                        source = view(x + token + index(columns[entry]) * PANEL)
+                        source = on.feature(x + token, index(columns[entry]), tall)
                         own = range(member * tall, (member + 1) * tall)
                         for column in range(wide):
                             tile.multiply_add(source + column * PANEL, own, values + (entry * wide + column) * tall)

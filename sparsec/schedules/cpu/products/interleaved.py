@@ -44,7 +44,7 @@ def _many_tokens(format: Interleaved, on: Operands) -> None:
                 with loop(steps) as step:
                     entry = let(begin + step * format.height + member)
                     for row, own in enumerate(sums):
-                        source = view(x + index(columns[entry + row]) * PANEL)
+                        source = on.feature(x, index(columns[entry + row]))
                         factor = weight(values, entry + row, on.cpu)
                         for place, total in zip(places, own, strict=True):
                             total.add(factor * source.load(place, lanes))

@@ -4,7 +4,7 @@ from sparsec.formats.n_of_m import POSITION_BITS, NOfM
 from sparsec.schedules.cpu.panels import LINE, PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import Tile, most_vectors
-from sparsec.schedules.tir import Register, ceil_div, index, let, loop, prefetch, smaller, view
+from sparsec.schedules.tir import Register, ceil_div, index, let, loop, prefetch, smaller
 
 
 def multiply(format: NOfM, on: Operands) -> None:
@@ -28,5 +28,5 @@ def multiply(format: NOfM, on: Operands) -> None:
                         for member, word in enumerate(own):
                             position = word >> slot * POSITION_BITS & (1 << POSITION_BITS) - 1
                             weight = values + ((at + member) * format.n + slot)
-                            tile.multiply_add(view(x + position * PANEL), [member], weight)
+                            tile.multiply_add(on.feature(x, position), [member], weight)
                 tile.store()

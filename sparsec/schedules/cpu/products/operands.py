@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sparsec.hardware import Cpu
-from sparsec.schedules.tir import Expr, Pointer
+from sparsec.schedules.cpu.panels import PANEL
+from sparsec.schedules.tir import Expr, Pointer, anchored, view
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,7 @@ class Operands:
     tokens: Expr  # from the panel's first to the tensor's last
     vectors: int  # of the panel that hold tokens
     arrays: Sequence[Pointer]  # as the format packed them
+
+    def feature(self, x: Pointer, column: Expr, rows: int = 1) -> Pointer:
+        """An input that so many rows multiply. For one row, its loads are operands of the multiplications."""
+        return (anchored if rows == 1 and self.cpu.lanes == 16 else view)(x + column * PANEL)

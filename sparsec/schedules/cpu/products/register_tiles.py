@@ -38,6 +38,6 @@ def multiply(format: RegisterTiles, on: Operands) -> None:
                     with loop(steps) as step:
                         for at, subset in enumerate(subsets):
                             entry = step * len(subsets) + at
-                            source = view(x + token + index(own_columns[entry]) * PANEL)
+                            source = on.feature(x + token, index(own_columns[entry]), len(subset))
                             tile.multiply_add(source, subset, own_values + entry * len(subset))
                 tile.store()

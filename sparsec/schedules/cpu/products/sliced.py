@@ -77,9 +77,8 @@ def _multiply_slices(
         tile = Tile([on.y + (row + r) * PANEL + token for row in members for r in range(tall)], vectors, on.cpu)
 
         def add(number: int, step: Expr, tile: Tile = tile, x: Pointer = x + token) -> None:
-            for member in range(height):
-                entry = (begins[number] + step) * height + member
-                source = view(x + index(columns[entry]) * PANEL)
+            for member, place in enumerate(_columns_at(columns, (begins[number] + step) * height, height)):
+                entry, source = (begins[number] + step) * height + member, on.feature(x, place, tall)
                 own = range((number * height + member) * tall, (number * height + member + 1) * tall)
                 for column in range(wide):
                     tile.multiply_add(source + column * PANEL, own, values + (entry * wide + column) * tall)
@@ -105,9 +104,8 @@ def _multiply_row(format: Sliced, on: Operands, x: Pointer, first: Expr, at: Exp
         sums = [(token + vector * lanes, Register(splat(0.0, lanes))) for vector in range(vectors)]
 
         def add(entry: Expr, count: int, sums: list[tuple[Index, Register]] = sums) -> None:
-            word = let(index(tirx.reinterpret(f"uint{8 * count}", columns.load(entry, count))))
-            for number in range(count):
-                source, factor = view(x + (word >> 8 * number & 255) * PANEL), weight(values, entry + number, on.cpu)
+            for number, column in enumerate(_columns_at(columns, entry, count)):
+                source, factor = on.feature(x, column), weight(values, entry + number, on.cpu)
                 for place, total in sums:
                     total.add(factor * source.load(place, lanes))
 
@@ -119,3 +117,11 @@ def _multiply_row(format: Sliced, on: Operands, x: Pointer, first: Expr, at: Exp
         for place, total in sums:
             y[place] = total.get() + y.load(place, lanes)
     next_step.set(begin + steps)
+
+
+def _columns_at(columns: Pointer, entry: Expr, count: int) -> list[Expr]:
+    """Two or four bytes come in one load."""
+    if str(columns.buffer.dtype) != "uint8" or count not in (2, 4):
+        return [index(columns[entry + at]) for at in range(count)]
+    word = let(index(tirx.reinterpret(f"uint{8 * count}", columns.load(entry, count))))
+    return [word >> 8 * at & 255 for at in range(count)]
