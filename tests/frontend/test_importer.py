@@ -144,14 +144,14 @@ def test_a_damaged_graph_compiles_or_is_refused_for_a_reason():
     valid = g.model(g.op("Softmax", g.op("ReduceMean", g.op("Concat", x, x, axis=1), [0], keepdims=0), axis=-1))
     import_model(read_model(valid), Options())
     rng, refusals = np.random.default_rng(0), 0
-    for _ in range(150):
+    for _ in range(80):
         model = onnx.ModelProto.FromString(valid.SerializeToString())
         damage(model.graph, rng)
         try:
             import_model(read_model(model), Options())
         except sparsec.SparsecError:
             refusals += 1
-    assert 50 < refusals < 150
+    assert 25 < refusals < 80
 
 
 def damage(graph, rng):

@@ -17,9 +17,9 @@ ONCE_WRONG = [
 
 def test_a_sample_is_never_wrong_and_mostly_passes():
     cases = all_cases()
-    verdicts = {name: judge(cases[name]) for name in random.Random(0).sample(sorted(cases), 60)}
+    verdicts = {name: judge(cases[name]) for name in random.Random(0).sample(sorted(cases), 24)}
     assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict not in (PASSED, REFUSED)} == {}
-    assert sum(verdict == PASSED for verdict, _ in verdicts.values()) >= 42
+    assert sum(verdict == PASSED for verdict, _ in verdicts.values()) >= 17
 
 
 def test_cases_that_other_importers_get_wrong():

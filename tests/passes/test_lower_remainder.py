@@ -119,3 +119,10 @@ def test_booleans_compare():
     first, second = g.input("first", [4], "bool"), g.input("second", [4], "bool")
     feeds = {"first": np.array([0, 0, 1, 1], bool), "second": np.array([0, 1, 0, 1], bool)}
     assert_matches_onnxruntime(g.model((g.op("Equal", first, second), "bool")), feeds)
+
+
+def test_fixed_powers_print_nothing(capfd):
+    g = Graph()
+    x = g.input("x", [9])
+    assert_matches_onnxruntime(g.model(*(g.op("Pow", x, power) for power in (2.0, 3.0, 5.0))), {"x": g.random(9)})
+    assert capfd.readouterr().err == ""

@@ -67,12 +67,13 @@ def _log_softmax(site: Site, call: relax.Call) -> relax.Expr | None:
     top = site.emit(op.equal(shifted, zero))
     ties = op.subtract(op.sum(op.where(top, one, zero), axes, keepdims=True), one)
     others = site.emit(op.add(ties, op.sum(op.where(top, zero, op.exp(shifted)), axes, keepdims=True)))
-    return op.subtract(shifted, site.emit(site.builder.call_te(_each, others, "tirx.log1p")))
+    return op.subtract(shifted, site.emit(site.builder.call_te(_each, others, "log1p")))
 
 
-def _each(x: te.Tensor, intrinsic: str, *numbers: float) -> te.Tensor:
-    fixed = [tirx.const(number, x.dtype) for number in numbers]
-    return te.compute(x.shape, lambda *at: tirx.call_intrin(x.dtype, intrinsic, x(*at), *fixed), name="each")
+def _each(x: te.Tensor, function: str, *numbers: float) -> te.Tensor:
+    """Call a function of the C library on every element."""
+    name, fixed = function + "f" * (str(x.dtype) == "float32"), [tirx.const(number, x.dtype) for number in numbers]
+    return te.compute(x.shape, lambda *at: tirx.call_pure_extern(x.dtype, name, x(*at), *fixed), name=function)
 
 
 def _power(site: Site, call: relax.Call) -> relax.Expr | None:
@@ -80,7 +81,9 @@ def _power(site: Site, call: relax.Call) -> relax.Expr | None:
     x, exponent = call.args[0], ir.array_of(call.args[1])
     if exponent is None or exponent.ndim:
         return None
-    return site.builder.call_te(_each, x, "tirx.pow", exponent.item())
+    if exponent in (2, 3):
+        return op.multiply(x, x if exponent == 2 else op.multiply(x, x))
+    return site.builder.call_te(_each, x, "pow", exponent.item())
 
 
 def _standardise(site: Site, x: relax.Expr, axes: list[int], epsilon: float) -> relax.Expr:

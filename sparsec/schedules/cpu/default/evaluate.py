@@ -26,7 +26,6 @@ _POLYNOMIALS = {"exp": functions.exp, "erf": functions.erf, "tanh": functions.ta
 # TVM lacks some of these, and approximates the others poorly.
 _FROM_THE_C_LIBRARY = {
     "fmod",
-    "log1p",
     "erf",
     "tan",
     "asin",
@@ -195,9 +194,6 @@ def _call(call: tvm.ir.Call, arguments: list[Expr]) -> Expr:
     name = call.op.name.rpartition(".")[2]
     if name in _POLYNOMIALS and str(arguments[0].ty) == "float32":
         return unnest(_POLYNOMIALS[name](hold(arguments[0])))
-    if name == "pow" and isinstance(arguments[1], tirx.FloatImm) and arguments[1].value in (2, 3):
-        base = hold(arguments[0])
-        return base * base if arguments[1].value == 2 else base * base * base
     dtype = _computed_as(str(call.ty))
     if name in _FROM_THE_C_LIBRARY and dtype in ("float32", "float64"):
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
