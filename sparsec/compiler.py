@@ -13,6 +13,7 @@ from sparsec import backend, progress
 from sparsec.errors import SparsecWarning
 from sparsec.frontend import source as onnx_file
 from sparsec.frontend.importer import import_model
+from sparsec.frontend.plain_layers import plain_layers
 from sparsec.frontend.read import Model, read_model
 from sparsec.frontend.source import Source
 from sparsec.hardware import Cpu, Gpu, host_triple
@@ -137,7 +138,9 @@ def _lower(planned: Plan) -> backend.Lowered:
     options, device = planned.options, planned.device
     passes = pipeline.lowering_passes(options, device)
     lowered = run_passes(planned.ir_module, passes, "lowering", _dump(options, device, "2-lowering"))
-    layers = [_summary(layer) for layer in planned.layers]
+    listed = [(layer.origin.position, _summary(layer)) for layer in planned.layers]
+    listed += plain_layers(planned.source, {position for position, _ in listed})
+    layers = [layer for _, layer in sorted(listed, key=lambda pair: pair[0])]
     return backend.Lowered(lowered, device, layers, _dump(options, device, "3-code"))
 
 

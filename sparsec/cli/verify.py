@@ -37,13 +37,18 @@ def verify(
         options = Options(loaded.target, loaded.arch, weights=loaded.narrowed_weights, verify=False)
         return compile_model(part, options).module
 
-    with terminal.showing_progress(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* was not verified", SparsecWarning)  # here it is an error
-        source, loaded = read_model(model), load(module, threads)
-        feeds = flags.read_source_inputs(inputs, source)
-        report = verify(source, loaded, feeds, weights=loaded.narrowed_weights, rebuild=rebuild)
-    if report.skipped:
-        raise VerificationError(f"{module} could not be verified: {report.skipped}")
+    try:
+        with terminal.showing_progress(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* was not verified", SparsecWarning)  # here it is an error
+            source, loaded = read_model(model), load(module, threads)
+            feeds = flags.read_source_inputs(inputs, source)
+            report = verify(source, loaded, feeds, weights=loaded.narrowed_weights, rebuild=rebuild)
+        if report.skipped:
+            raise VerificationError(f"{module} could not be verified: {report.skipped}")
+    except VerificationError as error:
+        if json:
+            terminal.print_json({"passed": False, "error": str(error)})
+        raise
     if json:
         terminal.print_json({"passed": True, "outputs": report.outputs, "shapes": report.shapes})
         return

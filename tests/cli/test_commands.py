@@ -46,6 +46,7 @@ def test_verify_passes_only_the_modules_own_model(cli):
     wrong = cli("verify @other.onnx @made.sparsec --inputs @in.npz")
     assert (wrong.status, wrong.out) == (1, "")
     assert "differs" in wrong.err
+    assert '"passed": false' in cli("verify @other.onnx @made.sparsec --json").out
 
 
 def test_an_output_may_be_named_as_numpys_own_argument(cli):

@@ -79,7 +79,7 @@ def test_a_causal_choice_then_a_scale_then_padding():
     g = Graph()
 
     def adjust(scores):
-        chosen = g.op("Where", g.input("causal", ["t", "t"], "bool"), scores, -1e9)
+        chosen = g.op("Where", g.input("causal", ["t", "t"], "bool"), scores, LOWEST)
         return g.op("Add", g.op("Div", chosen, 2.0), g.input("padding", ["b", 1, 1, "t"]))
 
     model = finish(g, attend(g, *projected(g), adjust))
@@ -101,6 +101,17 @@ def test_a_query_that_sees_no_key(cleaned, queries):
     assert [spec.zero_nan for spec in fused(model)] == [cleaned]
     (result,) = assert_matches_onnxruntime(model, feed).run(None, feed)
     assert (result[0, 1, 0] == 0).all() if cleaned else np.isnan(result[0, 1, 0]).all()
+
+
+def test_large_scores_do_not_show_through_a_filler():
+    g = Graph()
+    q, k, v = g.input("q", [2, 9, SIZE]), g.input("k", [2, SIZE, 7]), g.input("v", [2, 7, SIZE])
+    chosen = g.op("Where", g.input("mask", [2, 1, 7], "bool"), g.op("MatMul", q, k), -1e9)
+    model = g.model(g.op("MatMul", g.op("Softmax", chosen, axis=-1), v))
+    mask = np.arange(7) < np.reshape([0, 4], (2, 1, 1))
+    assert len(fused(model)) == 1
+    feed = {"q": 20 * normal(2, 9, SIZE), "k": normal(2, SIZE, 7), "v": normal(2, 7, SIZE), "mask": mask}
+    assert_matches_onnxruntime(model, feed)
 
 
 @pytest.mark.parametrize("by_halves", [False, True])

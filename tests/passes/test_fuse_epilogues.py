@@ -110,6 +110,12 @@ def test_a_curve_that_is_nearly_gelu_is_not_taken_for_it():
     assert "gelu" not in check(g, nearly)[0].layers[0].fused
 
 
+def test_a_tiny_clip_after_a_sigmoid_stays():
+    g = Graph()
+    guarded = g.op("Clip", g.op("Sigmoid", layer(g)), 1e-7, 1 - 1e-7)
+    assert check(g, guarded)[0].layers[0].fused == ("bias", "sigmoid", "clip")
+
+
 def test_a_norm_over_other_axes_stays():
     g = Graph()
     normal = g.op("LayerNormalization", layer(g), g.random(ROWS, OUTPUTS), axis=0)

@@ -13,7 +13,8 @@ from sparsec.passes.attention.movement import scaled_source
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size
 
-_HIDES_SCORES = -1e9  # to replace a score by so low a number is the same as to add the number to it
+_HIDES_SCORES = -1e9  # a key whose score is replaced by this gets no weight beside any other
+_ABSORBS_SCORES = -1e30  # to replace a score by this is the same as to add this to it
 _MOST_STEPS = 12
 
 
@@ -41,7 +42,23 @@ class Scores:
 def find_scores(graph: Graph, softmax: Var) -> Scores | None:
     if int(graph.attributes(softmax).axis) % softmax.ty.ndim != softmax.ty.ndim - 1:
         return None
-    return _walk_back(graph, graph.arguments(softmax)[0], _MOST_STEPS)
+    scores = _walk_back(graph, graph.arguments(softmax)[0], _MOST_STEPS)
+    return scores and _with_low_fillers(scores)
+
+
+def _with_low_fillers(scores: Scores) -> Scores | None:
+    """The kernel adds the mask, and scores would show through -1e9 where a query sees no key at all.
+
+    A lower filler does as well, unless a later step could tell the two apart.
+    """
+    steps = list(scores.steps)
+    for at, step in enumerate(scores.steps):
+        if step.kind in ("keep", "drop", "floor") and step.number > _ABSORBS_SCORES:
+            later = [other for other in scores.steps[at:] if other.kind != "scale"]
+            if not all(other.kind in ("keep", "drop") and other.number == step.number for other in later):
+                return None
+            steps[at] = replace(step, number=_ABSORBS_SCORES)
+    return replace(scores, steps=tuple(steps))
 
 
 def weighted_sum(graph: Graph, softmax: Var) -> tuple[Var, bool] | None:

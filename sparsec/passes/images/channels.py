@@ -80,6 +80,8 @@ def _shrink(graph: Graph, web: Sequence[Var]) -> bool:
         levels[var] = _levels(graph, var, levels)
     reads = {reader: levels[var] for var in web for reader in _readers(graph, var)}
     filters = {reader: _filters(graph, reader) for reader in reads}
+    for reader, weight in filters.items():  # a NaN or infinite weight makes even a constant channel count
+        reads[reader] = np.where(np.isfinite(weight).all(axis=(0, 2)), reads[reader], np.nan)
     used = {reader: (weight != 0).any(axis=(0, 2)) & (reads[reader] != 0) for reader, weight in filters.items()}
     kept = np.zeros(len(levels[web[0]]), bool)
     for reader, level in reads.items():

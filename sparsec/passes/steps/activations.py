@@ -42,6 +42,7 @@ _DECOMPOSED = (
     Activation("clip", (0.0, 6.0)),
 )
 _MOST_OPERATORS = 16
+_FAR = 1e4
 _SIZES = np.concatenate([np.linspace(0, 8, 257), np.geomspace(1e-4, 1e38, 85)])
 _PROBES = np.concatenate([-_SIZES, _SIZES])
 # The two GELUs differ by 5e-4. Constants that were stored as fp16 move a curve by 3e-5.
@@ -109,7 +110,10 @@ def _identify(curve: _Curve) -> Activation | None:
     tolerance = _HALF_TOLERANCE if curve.half_constants else _TOLERANCE
     for activation in _DECOMPOSED:
         right = _reference(activation)
-        if (np.abs(curve.values - right) <= tolerance * (np.abs(right) + np.minimum(np.abs(_PROBES), 1))).all():
+        # A Clip that keeps a sigmoid from reaching 0 or 1 is tiny, but a Log after it depends on it.
+        saturated = (np.abs(_PROBES) > _FAR) & np.isin(right, (0, 1))
+        allowed = np.where(saturated, 0, tolerance * (np.abs(right) + np.minimum(np.abs(_PROBES), 1)))
+        if (np.abs(curve.values - right) <= allowed).all():
             return activation
     return None
 

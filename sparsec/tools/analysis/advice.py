@@ -15,7 +15,10 @@ _FEW_TOKENS = 8
 
 def advise(analysis: Analysis) -> tuple[str, ...]:
     if not analysis.layers:
-        return ("The model has no product with a constant weight, so there is nothing to store sparsely.",)
+        return (
+            "The model has no product with a constant weight that can be stored sparsely. "
+            "That takes a single matrix or filter bank, in float32 or narrower.",
+        )
     return tuple(filter(None, (rule(analysis) for rule in _RULES)))
 
 

@@ -152,3 +152,13 @@ def test_an_empty_batch():
     g, x = image_graph(4)
     y = g.op("MaxPool", conv(g, conv(g, x, 4, 4, 3), 4, 4, 3, group=4), kernel_shape=[2, 2])
     assert sparsec.compile(g.model(y), verify=False).run(None, {"x": g.random(0, 4, 6, 6)})[0].shape == (0, 4, 5, 5)
+
+
+def test_a_nan_weight_on_a_dead_channel_is_kept():
+    g, x = image_graph(4)
+    weight = filters(g, 4, 8, 1, 1, sparsity=0)
+    weight[2, 3] = np.nan
+    y = g.op("Conv", g.op("Relu", pruned(g, x, 4, 8, 3, dead=[3], bias=np.zeros(8))), weight)
+    feed = {"x": g.random(1, 4, 6, 6)}
+    (result,) = assert_matches_onnxruntime(g.model(y), feed).run(None, feed)
+    assert np.isnan(result[0]).all(axis=(1, 2)).tolist() == [False, False, True, False]
