@@ -179,8 +179,8 @@ def _patterns(layers: Sequence[LayerAnalysis]) -> Html:
         figures = (tag("figure", view, tag("figcaption", label)) for label, view in views.items())
         return tag("article", _name("h3", layer.name), tag("p", facts, class_="note"), tag("div", figures))
 
-    note = "The first 48 rows and columns, weight by weight; the whole matrix, stronger where it is denser; and how many "
-    note += "rows have each number of non-zeros."
+    note = "The first 48 rows and columns, weight by weight; the whole matrix, stronger where it is denser; and "
+    note += "how many rows have each number of non-zeros."
     cards = tag("div", (card(layer) for layer in layers if math.prod(layer.shape)), class_="cards")
     return _section("Patterns", note, cards, id="patterns")
 
