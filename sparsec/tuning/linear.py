@@ -28,6 +28,7 @@ _MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers to
 _TOLERATED_LOSS = 1.1  # with the usual tokens, for the sake of one token
 _WORTH_A_COPY = 1.25
 _SHARING_DENSITY = 0.15  # below it, rows have too few columns in common to repay the matching
+_GATHERING_DENSITY = 0.35  # above it, interleaved slices measured slower than dense or register tiles
 _LEAD = 1.5  # over dense, with one token
 
 
@@ -52,8 +53,9 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
     switches = demand.rectified and demand.tokens == 1
     rows = [offer for offer in rows if switches or asked == offer.format.name or not isinstance(offer.format, Switched)]
     on_request = [offer for offer in rows if offer.answers(asked) and not any(o.answers(asked) for o in panels)]
-    if not SINGLE_CALLS[demand.varies]:
+    if not SINGLE_CALLS[demand.varies] or layer.pattern.live_density > _GATHERING_DENSITY:
         panels = [offer for offer in panels if not isinstance(offer.format, Interleaved)]
+    if not SINGLE_CALLS[demand.varies]:
         return panels + (rows if demand.tokens < _MANY_TOKENS else on_request)
     fastest = min(offer.seconds for offer in panels)
     panels = [offer for offer in panels if not _is_dense(offer)]  # dense rows are as good, and far better for one
