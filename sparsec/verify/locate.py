@@ -46,7 +46,8 @@ class Locator:
         if first is None:
             return (
                 f"The last layer before it is {self._name(path)}. A fresh build of this file, with its layers' inputs "
-                "exposed, agrees with onnxruntime: the module may come from another file."
+                "exposed, agrees with onnxruntime. Either the module comes from another file, or a fusion is at fault: "
+                "try --no-fuse."
             )
         stretch = self._upstream(first, set(entries[: entries.index(first)]))
         inner = [node.output[0] for node in stretch[-_MAX_PROBES:] if node.output[0] in self._varying - {first}]

@@ -167,6 +167,17 @@ def test_batch_and_heads_in_one_axis():
     assert kernels(module, feeds[0]).count("from_panels") == kernels(module, feeds[0]).count("attention") == 1
 
 
+@pytest.mark.parametrize("stride", [32, 5000])
+def test_attention_over_the_pixels_of_a_dynamic_image(stride):
+    g = Graph()
+    pixels = g.op("Slice", g.input("x", ["b", 24, "h", "w"]), [0, 0], [2**62] * 2, [2, 3], [stride] * 2)
+    q, k, v = g.op("Split", g.op("Reshape", pixels, [0, 2, 12, -1]), axis=2, num_outputs=3, outputs=3)
+    weights = g.op("Softmax", g.op("MatMul", g.op("Transpose", q, perm=(0, 1, 3, 2)), k), axis=-1)
+    model = g.model(g.op("MatMul", weights, g.op("Transpose", v, perm=(0, 1, 3, 2))))
+    assert len(fused(model)) == (stride == 32)
+    assert_matches_onnxruntime(model, {"x": normal(1, 24, 2, 2 * stride + 1)})
+
+
 def test_the_sequence_axis_first():
     g = Graph()
     x = g.input("x", [9, 3, FEATURES])

@@ -43,7 +43,7 @@ def _fuse(graph: Graph, tracer: Tracer, softmax: Var, can_round: bool) -> None:
     if not same_size(math.prod(leading), math.prod(shape_of(scores.product)[:-2])):
         return
     batch, heads = _batch_and_heads(graph, scores, query)
-    if not tracer.can_measure(batch, *shape_of(product), *shape_of(key)):
+    if not all(tracer.can_measure(batch, heads, *shape_of(tensor)[-2:]) for tensor in (query, key, value, product)):
         return
     joined = _joined_heads(graph, tracer, product, batch, heads)
     place = product if joined is None else joined

@@ -18,7 +18,8 @@ from sparsec.passes.shapes import is_float_tensor, is_view, simplified
 from sparsec.passes.slices import sliced_axis
 from sparsec.passes.steps.match import scalar_of
 
-_PRIMES = (17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
+_PRIMES = (4001, 4003, 4007, 4013, 4019, 4021, 4027, 4049, 4051, 4057, 4073, 4079)  # large, to outlast strides
+_MOST_ELEMENTS = 2**62
 _SAMPLES = 512
 
 
@@ -35,12 +36,10 @@ class Tracer:
         self._values: dict[tirx.Var, tirx.Expr] = {}
 
     def measure(self, shape: Sequence[Size]) -> tuple[int, ...]:
-        """A size that cannot be worked out is 0."""
-        sizes = (size if isinstance(size, int) else simplified(self._substituted(size)) for size in shape)
-        return tuple(max(size, 0) if isinstance(size, int) else 0 for size in sizes)
+        return tuple(map(self._measure, shape))
 
     def can_measure(self, *sizes: Size) -> bool:
-        return all(self.measure(sizes))
+        return 0 < math.prod(self.measure(sizes)) < _MOST_ELEMENTS
 
     def samples(self, sizes: Sequence[int]) -> np.ndarray:
         """Coordinates in a [batch, heads, tokens, size]: the start of each head, the far corner, and random ones."""
@@ -55,6 +54,13 @@ class Tracer:
         while origin and self.can_measure(*shape_of(origin.tensor)):
             yield origin
             origin = self._step_back(origin)
+
+    def _measure(self, size: Size) -> int:
+        """0 if it cannot be worked out, or if it is dynamic and comes to 1, as that would hide the order of axes."""
+        if isinstance(size := simplified(size), int):
+            return size
+        value = simplified(self._substituted(size))
+        return value if isinstance(value, int) and value > 1 else 0
 
     def _substituted(self, size: tirx.Expr) -> tirx.Expr:
         def value(variable: tirx.Var) -> tirx.Expr:
