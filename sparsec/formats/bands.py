@@ -9,10 +9,12 @@ import numpy as np
 
 from sparsec.formats.format import Format
 from sparsec.formats.narrow import narrowed
+from sparsec.formats.sliced import Sliced
 from sparsec.sparsity.matrix import Matrix
 
 _ALIGNMENT = 64
 _ROW_WORK = 8  # what a row costs with no weight in it, in multiplications
+_PASS_WORK = 3  # to load and store a row's outputs for one tile of columns
 _LEAST_SHARED_WORK = 4096  # less is not worth another thread's time
 
 
@@ -25,7 +27,11 @@ class Bands:
 
 def row_work(format: Format, matrix: Matrix) -> np.ndarray:
     rows, columns = matrix.shape
-    return _ROW_WORK + (np.full(rows, columns) if format.name.startswith("dense") else np.diff(matrix.csr.indptr))
+    if format.name.startswith("dense"):
+        return np.full(rows, _ROW_WORK + columns)
+    lengths, tiles = np.diff(matrix.csr.indptr), max(columns / format.tile, 1) if isinstance(format, Sliced) else 1
+    passes = -tiles * np.expm1(-lengths / tiles)  # the tiles in which a row is expected to have a weight
+    return _ROW_WORK + lengths + (_PASS_WORK * passes).astype(np.int64)
 
 
 def cut(work: np.ndarray, usual_rows: int, shares: int, multiple: int) -> list[int]:
