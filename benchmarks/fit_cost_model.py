@@ -18,6 +18,8 @@ import numpy as np
 from harness import machine
 from scipy.optimize import least_squares
 
+from sparsec.costs import cost_model
+from sparsec.costs.work import count_work
 from sparsec.epilogues import Bias
 from sparsec.formats import Format, cpu_formats, row_formats
 from sparsec.hardware import host_cpu
@@ -28,8 +30,6 @@ from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 from sparsec.tuner.machines import Stopwatch, ThisMachine
 from sparsec.tuner.trial import Task, build_trial
-from sparsec.tuning import cost_model
-from sparsec.tuning.work import count_work
 
 CPU = host_cpu()
 HOPELESS = 2.2  # times the best prediction; such formats are not measured

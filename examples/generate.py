@@ -53,6 +53,8 @@ def main() -> None:
     arguments = parser.parse_args()
     read = Tokenizer.from_file if Path(arguments.tokenizer).is_file() else Tokenizer.from_pretrained
     tokenizer = read(arguments.tokenizer)
+    if not hasattr(tokenizer, "encode"):  # since tokenizers 1.0
+        tokenizer = tokenizer.compile()
     module = sparsec.load(arguments.model) if arguments.model.is_dir() else sparsec.compile(arguments.model)
     start = time.perf_counter()
     tokens = list(islice(generate(module, tokenizer.encode(arguments.prompt).ids), arguments.tokens))

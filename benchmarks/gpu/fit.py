@@ -14,10 +14,10 @@ import numpy as np
 from scipy.optimize import nnls
 
 from benchmarks.gpu.device.summary import RESULTS_VERSION, is_failure
+from sparsec.costs.gpu import PRICES
+from sparsec.costs.gpu_work import Problem, count_work, unit_of
 from sparsec.formats.gpu import Load, gpu_formats
 from sparsec.schedules.cuda.layer import schedules_for
-from sparsec.tuning.gpu import PRICES
-from sparsec.tuning.gpu_work import Problem, count_work, unit_of
 
 _PULL = 0.01  # towards the present prices, which settles those that the results say nothing about
 

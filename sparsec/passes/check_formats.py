@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import tvm
 
+from sparsec.costs.choice import matches
 from sparsec.errors import OptionError
 from sparsec.formats import format_names
 from sparsec.ir import spec_of
@@ -12,7 +13,6 @@ from sparsec.offers import family_of, spellings
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.graph import values_of
-from sparsec.tuning.choice import matches
 
 _SHOWN = 5
 

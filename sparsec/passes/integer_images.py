@@ -8,6 +8,8 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir, progress
+from sparsec.costs.choice import asked_format
+from sparsec.costs.integer import convolution_offers
 from sparsec.epilogues.requantise import Requantise
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
@@ -29,8 +31,6 @@ from sparsec.schedules.cpu.integer.convolution import Finish, convolution_kernel
 from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.schedules.cpu.integer.tiles import band_rows
 from sparsec.schedules.cpu.panels import PANEL
-from sparsec.tuning.choice import asked_format
-from sparsec.tuning.integer import convolution_offers
 
 _MOST_POOLED = 64  # taps, which the kernel unrolls
 

@@ -9,6 +9,11 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir
+from sparsec.costs.choice import AnyLayer, choose
+from sparsec.costs.cost_model import CACHED_BYTES
+from sparsec.costs.grouped import grouped_offers
+from sparsec.costs.integer import integer_offers
+from sparsec.costs.linear import USUAL_TOKENS, Demand, linear_offers
 from sparsec.epilogues import Activation
 from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import Cpu
@@ -20,11 +25,6 @@ from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, same_size, tokens_of, ungrouped
 from sparsec.sparsity.quantised import QuantisedMatrix
-from sparsec.tuning.choice import AnyLayer, choose
-from sparsec.tuning.cost_model import CACHED_BYTES
-from sparsec.tuning.grouped import grouped_offers
-from sparsec.tuning.integer import integer_offers
-from sparsec.tuning.linear import USUAL_TOKENS, Demand, linear_offers
 
 Bids = tuple[Iterable[Offer], int]  # and the number of tokens or pixels that they were made for
 

@@ -6,6 +6,10 @@ import tvm
 from tvm import relax
 
 from sparsec import ir
+from sparsec.costs.choice import choose
+from sparsec.costs.cost_model import predict_seconds
+from sparsec.costs.linear import USUAL_TOKENS
+from sparsec.costs.work import stored_bytes
 from sparsec.errors import OptionError
 from sparsec.formats.lookup import LOOKUPS, Lookup
 from sparsec.formats.narrow import VALUE_BYTES, narrowed
@@ -18,10 +22,6 @@ from sparsec.passes.lower_panels import bind_kernel
 from sparsec.passes.shapes import is_float_tensor, is_view, same_shape, tokens_of
 from sparsec.schedules.cpu.rows.layer import step_constants
 from sparsec.schedules.cpu.rows.sparse_input import lookup_layer, sparse_matmul
-from sparsec.tuning.choice import choose
-from sparsec.tuning.cost_model import predict_seconds
-from sparsec.tuning.linear import USUAL_TOKENS
-from sparsec.tuning.work import stored_bytes
 
 _USUAL_ENTRIES = 100  # in a row of the input
 

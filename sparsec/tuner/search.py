@@ -12,6 +12,7 @@ from tvm import relax
 
 import sparsec
 from sparsec import ir, progress
+from sparsec.costs.choice import asked_format, choose, eligible
 from sparsec.errors import SparsecWarning
 from sparsec.formats.lookup import Lookup
 from sparsec.hardware import Cpu, Gpu
@@ -25,7 +26,6 @@ from sparsec.tuner.machines import Machine, RemoteMachine, Stopwatch, ThisMachin
 from sparsec.tuner.records import Record
 from sparsec.tuner.trial import Task, build_trial
 from sparsec.tuner.variants import variants_of
-from sparsec.tuning.choice import asked_format, choose, eligible
 
 _MOST_CONTENDERS = 6
 _HOPELESS = 2.5  # times the best prediction

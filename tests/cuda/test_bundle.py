@@ -13,10 +13,10 @@ import pytest
 from benchmarks.gpu import bundle, fit
 from benchmarks.gpu.device.summary import summary
 from sparsec.backend.cuda import nvcc
+from sparsec.costs.gpu import PRICES
+from sparsec.costs.gpu_work import Problem, count_work
 from sparsec.formats.gpu import Csr, DenseRows, Load
 from sparsec.schedules.cuda.layer import schedules_for
-from sparsec.tuning.gpu import PRICES
-from sparsec.tuning.gpu_work import Problem, count_work
 from tests.cuda import models
 
 

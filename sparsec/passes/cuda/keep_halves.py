@@ -7,10 +7,10 @@ import tvm
 from tvm import relax
 
 from sparsec import ir
+from sparsec.costs.gpu import Recipe
 from sparsec.ops import Chain, Layer
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_view, reshaped
-from sparsec.tuning.gpu import Recipe
 
 
 def keep_halves() -> tvm.transform.Pass:

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir, progress
+from sparsec.costs.gpu import Recipe
 from sparsec.epilogues import Step
 from sparsec.ir import Size
 from sparsec.ops import Chain, Convolution, Layer
@@ -22,7 +23,6 @@ from sparsec.schedules.cuda.access import Window
 from sparsec.schedules.cuda.attention import attention_function
 from sparsec.schedules.cuda.chain import chain_function
 from sparsec.schedules.cuda.layer import Product, layer_function
-from sparsec.tuning.gpu import Recipe
 
 
 def lower_for_gpu() -> tvm.transform.Pass:

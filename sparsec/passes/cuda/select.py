@@ -5,6 +5,8 @@ import math
 import tvm
 
 from sparsec import ir
+from sparsec.costs.gpu import gpu_offers
+from sparsec.costs.linear import USUAL_TOKENS
 from sparsec.errors import OptionError
 from sparsec.hardware import Gpu
 from sparsec.ops import Convolution, Layer
@@ -12,8 +14,6 @@ from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.select_formats import Bids, selection_pass
 from sparsec.passes.shapes import tokens_of
-from sparsec.tuning.gpu import gpu_offers
-from sparsec.tuning.linear import USUAL_TOKENS
 
 _USUAL_SIDE = 28  # of an image whose size is dynamic
 

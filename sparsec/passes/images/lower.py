@@ -7,6 +7,7 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir, progress
+from sparsec.costs.convolution import band_rows, tile_count
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.images.csf import Csf
@@ -23,7 +24,6 @@ from sparsec.passes.shapes import is_float_tensor
 from sparsec.schedules.cpu.images.convolution import convolution_kernel
 from sparsec.schedules.cpu.images.direct import direct_kernel
 from sparsec.schedules.cpu.images.stencil import Stencil, can_slide, stencil_kernel
-from sparsec.tuning.convolution import band_rows, tile_count
 
 _TILES_TO_BALANCE = 8  # with so many for each thread, one more or less does not matter
 

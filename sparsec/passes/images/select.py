@@ -2,14 +2,14 @@
 
 import tvm
 
+from sparsec.costs.choice import asked_format
+from sparsec.costs.convolution import Work, convolution_offers
 from sparsec.hardware import Cpu
 from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.images.geometry import convolution_geometry
 from sparsec.passes.select_formats import Bids, selection_pass
-from sparsec.tuning.choice import asked_format
-from sparsec.tuning.convolution import Work, convolution_offers
 
 
 def select_convolutions(options: Options, cpu: Cpu) -> tvm.transform.Pass:

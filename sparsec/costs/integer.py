@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sparsec.costs.choice import asked_format
+from sparsec.costs.linear import SINGLE_CALLS, Demand, linear_offers
 from sparsec.formats.images.tiling import Window
 from sparsec.formats.integer import Integer, IntegerBlocks, IntegerDense
 from sparsec.formats.integer.unfolded import Lines, Unfolded
@@ -17,8 +19,6 @@ from sparsec.schedules.cpu.integer.tiles import integer_formats
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern, find_pattern
-from sparsec.tuning.choice import asked_format
-from sparsec.tuning.linear import SINGLE_CALLS, Demand, linear_offers
 
 # Nanoseconds for one word times one vector: dense, in blocks and gathered. Those of pmadd, and the prices below, were
 # measured on Zen 3. The others count the instructions on the busiest port.

@@ -5,6 +5,9 @@ from functools import partial
 from statistics import fmean
 from typing import Literal
 
+from sparsec.costs.choice import asked_format
+from sparsec.costs.cost_model import predict_seconds
+from sparsec.costs.work import stored_bytes
 from sparsec.formats import Format, cpu_formats, row_formats
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.narrow import VALUE_BYTES
@@ -15,9 +18,6 @@ from sparsec.offers import Offer, SecondCopy, family_of
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.sparsity.pattern import Pattern
-from sparsec.tuning.choice import asked_format
-from sparsec.tuning.cost_model import predict_seconds
-from sparsec.tuning.work import stored_bytes
 
 USUAL_TOKENS = 128  # what a token count that varies is planned for
 

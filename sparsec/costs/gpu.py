@@ -8,6 +8,7 @@ from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
+from sparsec.costs.gpu_work import Problem, count_work, unit_of
 from sparsec.formats import Format
 from sparsec.formats.gpu import GpuFormat, Load, gpu_formats
 from sparsec.hardware import Gpu
@@ -16,7 +17,6 @@ from sparsec.ops import Convolution, Layer
 from sparsec.options import Options
 from sparsec.schedules.cuda.layer import Dispatch, schedules_for
 from sparsec.schedules.cuda.schedule import Schedule
-from sparsec.tuning.gpu_work import Problem, count_work, unit_of
 
 PRICES = Path(__file__).with_name("gpu_prices.json")  # written by benchmarks/gpu/fit.py
 

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from sparsec.costs.choice import asked_format
+from sparsec.costs.cost_model import predict_seconds
+from sparsec.costs.linear import SINGLE_CALLS, Demand, linear_offers
 from sparsec.formats.integer.grouped import grouped_format
 from sparsec.formats.rows.columns import DenseColumns
 from sparsec.hardware import Cpu, usable_cores
@@ -9,9 +12,6 @@ from sparsec.offers import Offer, family_of
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.sparsity.quantised import QuantisedMatrix
-from sparsec.tuning.choice import asked_format
-from sparsec.tuning.cost_model import predict_seconds
-from sparsec.tuning.linear import SINGLE_CALLS, Demand, linear_offers
 
 _WIDENING = 0.4e-9  # seconds for a vector
 

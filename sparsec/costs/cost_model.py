@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+from sparsec.costs.work import Work, count_work
 from sparsec.formats import Format
 from sparsec.hardware import Cpu
 from sparsec.sparsity.pattern import Pattern
-from sparsec.tuning.work import Work, count_work
 
 PRICES = Path(__file__).with_name("prices.json")  # written by benchmarks/fit_cost_model.py
 CACHED_BYTES = 16 << 20  # weights that can be counted on to stay in the last-level cache

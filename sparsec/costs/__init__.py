@@ -1,0 +1,1 @@
+"""Predict what each format costs, and choose among them."""

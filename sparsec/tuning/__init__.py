@@ -1,1 +1,0 @@
-"""Predict or measure what each format costs."""
