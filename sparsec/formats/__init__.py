@@ -55,5 +55,4 @@ def row_formats(cpu: Cpu, threads: int) -> tuple[RowFormat, ...]:
 
 
 def format_names() -> set[str]:
-    linear = {format.name for cpu in CPUS.values() for format in (*cpu_formats(cpu), *row_formats(cpu, 1))}
-    return linear | {"csf"}  # known even in a model with no convolution left to offer it
+    return {format.name for cpu in CPUS.values() for format in (*cpu_formats(cpu), *row_formats(cpu, 1))}

@@ -15,6 +15,7 @@ from sparsec.options import Options
 from sparsec.passes.graph import values_of
 
 _SHOWN = 5
+_ALWAYS_KNOWN = ("auto", "csf")  # a model's convolutions may all have become linear layers
 
 
 def check_formats(options: Options) -> tvm.transform.Pass:
@@ -22,7 +23,7 @@ def check_formats(options: Options) -> tvm.transform.Pass:
 
     def check(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         layers = [layer for value in values_of(module["main"].body) if (layer := spec_of(value, Layer))]
-        formats = {"auto", *format_names(), *(offer.format.name for layer in layers for offer in layer.offers)}
+        formats = {*_ALWAYS_KNOWN, *format_names(), *(offer.format.name for layer in layers for offer in layer.offers)}
         for asked in (options.format, *options.layer_formats.values()):
             _check_format(asked, formats)
         names = [name for layer in layers for name in (layer.origin.name, *layer.merged)]
