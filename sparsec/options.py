@@ -44,7 +44,7 @@ class Options:
             _choice(name, getattr(self, name), (True, False))
         if not isinstance(self.tune_budget, int | float) or not 0 < self.tune_budget < math.inf:
             raise OptionError(f"tune_budget must be a positive number of seconds; got {self.tune_budget!r}")
-        if self.dump_ir is not None and not isinstance(self.dump_ir, str | os.PathLike):
+        if self.dump_ir is not None and (not isinstance(self.dump_ir, str | os.PathLike) or "\0" in str(self.dump_ir)):
             raise OptionError(f"dump_ir must be a folder's name; got {self.dump_ir!r}")
         tidy = {
             "arch": None if self.arch is None else ",".join(_names("arch", self.arch)),

@@ -36,6 +36,7 @@ from tests.modules import assert_right, run_python, small_feed, small_model, sma
         {"weights": "fp8"},
         {"tune_budget": float("nan")},
         {"dump_ir": 1},
+        {"dump_ir": "a\0"},
     ],
     ids=repr,
 )

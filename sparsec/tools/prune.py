@@ -63,6 +63,8 @@ def prune(
     `include`, embeddings, depthwise convolutions and the first and last layers are left alone.
     """
     rule = parse_rule(pattern, sparsity, global_ranking)
+    if not isinstance(output, str | os.PathLike):
+        raise OptionError(f"output must be a file's name; got {output!r:.80}")
     path = Path(output)
     check_output(path, model)
     source = read_model(model)

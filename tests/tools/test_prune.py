@@ -196,6 +196,7 @@ def test_an_interruption_leaves_the_old_file_and_nothing_else(out, monkeypatch):
         ({"pattern": "zigzag", "sparsity": 0.5}, "unknown pattern"),
         ({"sparsity": 0.5, "include": "layr1"}, "did you mean 'layer1'"),
         ({"sparsity": 0.5, "exclude": "layer"}, r"did you mean '\*layer\*'"),
+        ({"sparsity": 0.5, "pattern": None}, "unknown pattern"),
         ({"sparsity": 0.5, "exclude": "layer[12]"}, "no layer is left"),
     ],
 )
@@ -204,3 +205,8 @@ def test_an_impossible_request_gets_one_line(out, options, words):
         prune(stack(), out, **options)
     assert "\n" not in str(caught.value)
     assert not out.exists()
+
+
+def test_an_output_must_be_named():
+    with pytest.raises(OptionError, match="file's name"):
+        prune(stack(), None, sparsity=0.5)

@@ -24,7 +24,7 @@ def parse_rule(pattern: str, sparsity: float | None, across_layers: bool = False
         raise OptionError(
             f"sparsity must be a fraction from 0 up to but not including 1, such as 0.9, not {sparsity!r}"
         )
-    sized = re.fullmatch(r"(\d{1,9})([x:])(\d{1,9})", pattern)
+    sized = re.fullmatch(r"(\d{1,9})([x:])(\d{1,9})", str(pattern))
     shape = (int(sized[1]), int(sized[3])) if sized else (1, 1)
     if not sized and pattern not in ("unstructured", "rows", "channels"):
         raise OptionError(f"unknown pattern {pattern!r}; use unstructured, rows, channels, a block (4x4) or N:M (2:4)")
