@@ -36,6 +36,10 @@ class Offer:
     def candidate(self) -> Candidate:
         return Candidate(self.format.name, self.seconds, self.bytes, self.refusal, self.measured)
 
+    @property
+    def is_dense(self) -> bool:
+        return family_of(self.format.name) == "dense"
+
     def answers(self, asked: str) -> bool:
         return asked in spellings(self.format.name)
 

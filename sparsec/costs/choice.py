@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from sparsec.offers import Offer, family_of
+from sparsec.offers import Offer
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.plan import Candidate, LayerPlan
@@ -28,7 +28,7 @@ def matches(name: str, glob: str) -> bool:
 def eligible(layer: Layer, offers: Iterable[Offer], options: Options) -> list[Offer]:
     """Those that were asked for if any can hold the layer, or else all that can. With few zeros, only dense ones."""
     able, asked = [offer for offer in offers if not offer.refusal], asked_format(layer.origin.name, options)
-    dense = [offer for offer in able if _is_dense(offer) and _has_few_zeros(layer)]
+    dense = [offer for offer in able if offer.is_dense and _has_few_zeros(layer)]
     return [offer for offer in able if offer.answers(asked)] or dense or able
 
 
@@ -41,7 +41,7 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
     allowed = [offer for offer in allowed if offer.measured] or allowed
     best = allowed[0]
     if not best.measured:
-        best = next((o for o in allowed if _is_dense(o) and o.cost * _WORTHWHILE <= best.cost), best)
+        best = next((o for o in allowed if o.is_dense and o.cost * _WORTHWHILE <= best.cost), best)
     clauses = [*_reasons(layer, best, ranked, asked), *filter(None, [best.remark]), *layer.notes]
     candidates: dict[str, Candidate] = {}
     for offer in sorted(ranked, key=lambda offer: not offer.measured):
@@ -65,12 +65,12 @@ def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> 
         return [f"{asked} was asked for"]
     how = "measured" if best.measured else "predicted"
     zeros = f"{layer.pattern.sparsity:.0%} zeros"
-    dense = next((o for o in ranked if _is_dense(o) and o.measured == best.measured and not o.refusal), None)
-    if _is_dense(best) and all(_is_dense(offer) or offer.refusal for offer in ranked):
+    dense = next((o for o in ranked if o.is_dense and o.measured == best.measured and not o.refusal), None)
+    if best.is_dense and all(offer.is_dense or offer.refusal for offer in ranked):
         reason = "no sparse format can hold it"
-    elif _is_dense(best) and _has_few_zeros(layer):
+    elif best.is_dense and _has_few_zeros(layer):
         reason = f"{zeros} are too few for a sparse format to pay"
-    elif _is_dense(best):
+    elif best.is_dense:
         reason = f"no sparse format is {how} to be faster at {zeros}"
     elif dense is None:
         reason = f"{zeros}, {layer.pattern.kind}: {how} to be the fastest"
@@ -80,10 +80,6 @@ def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> 
         return [reason]
     refusal = next((o.refusal for o in ranked if o.answers(asked)), "it has no kernel for this kind of layer")
     return [f"{asked} cannot hold it, as {refusal}", reason]
-
-
-def _is_dense(offer: Offer) -> bool:
-    return family_of(offer.format.name) == "dense"
 
 
 def _has_few_zeros(layer: Layer) -> bool:

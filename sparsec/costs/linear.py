@@ -14,7 +14,7 @@ from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.gathered import Switched
 from sparsec.hardware import Cpu, usable_cores
-from sparsec.offers import Offer, SecondCopy, family_of
+from sparsec.offers import Offer, SecondCopy
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.sparsity.pattern import Pattern
@@ -58,8 +58,8 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
     if not SINGLE_CALLS[demand.varies]:
         return panels + (rows if demand.tokens < _MANY_TOKENS else on_request)
     fastest = min(offer.seconds for offer in panels)
-    panels = [offer for offer in panels if not _is_dense(offer)]  # dense rows are as good, and far better for one
-    versatile = [o for o in rows if o.seconds <= _TOLERATED_LOSS * fastest or _is_dense(o) or o in on_request]
+    panels = [offer for offer in panels if not offer.is_dense]  # dense rows are as good, and far better for one
+    versatile = [o for o in rows if o.seconds <= _TOLERATED_LOSS * fastest or o.is_dense or o in on_request]
     if asked == "auto" and _needs_a_copy(panels + versatile, rows, demand):
         panels = [bidder.with_second_copy(offer, _best_for_one(rows)) for offer in panels]
     return panels + versatile
@@ -68,10 +68,10 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
 def _needs_a_copy(single: list[Offer], rows: list[Offer], demand: Demand) -> bool:
     """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
     alone, few = min(single, key=lambda offer: offer.cost), _best_for_one(rows)
-    dense = next(offer for offer in rows if _is_dense(offer))
+    dense = next(offer for offer in rows if offer.is_dense)
     speeds_generation = demand.varies == "generation" and alone.other_seconds >= _WORTH_A_COPY * few.other_seconds
     keeps_lead = _LEAD * alone.other_seconds > dense.other_seconds and few.other_seconds < alone.other_seconds
-    return not _is_dense(few) and (speeds_generation or keeps_lead)
+    return not few.is_dense and (speeds_generation or keeps_lead)
 
 
 def _best_for_one(rows: list[Offer]) -> Offer:
@@ -93,7 +93,7 @@ class _Bidder:
         return Offer(format, seconds, size, other_seconds=self._single_calls(format))
 
     def with_second_copy(self, offer: Offer, few: Offer) -> Offer:
-        if _is_dense(offer) or offer.refusal:
+        if offer.is_dense or offer.refusal:
             return offer
         most = 1
         while most < _FEW_TOKENS and self._seconds(few.format, most + 1) < self._seconds(offer.format, most + 1):
@@ -115,7 +115,3 @@ class _Bidder:
         densities = _RECTIFIED_DENSITIES if self.demand.rectified and format.layout == "rows" else (1.0,)
         predict = partial(predict_seconds, format, self.pattern, tokens, self.cpu, self.value_bytes)
         return fmean(predict(density, self.demand.cached) for density in densities)
-
-
-def _is_dense(offer: Offer) -> bool:
-    return family_of(offer.format.name) == "dense"

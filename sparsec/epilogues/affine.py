@@ -1,7 +1,7 @@
 """Steps that shift or scale each feature by a constant."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
@@ -43,3 +43,10 @@ class Scale(Step):
 
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return value * constants[0] + constants[1]
+
+
+def of_features(step: Step, kept: np.ndarray) -> Step:
+    """The step for only some of its features. Steps of other kinds must have no constants."""
+    if isinstance(step, Bias):
+        return Bias(step.values[kept])
+    return replace(step, factors=step.factors[kept], shift=step.shift[kept]) if isinstance(step, Scale) else step

@@ -8,6 +8,7 @@ from tvm import relax
 
 from sparsec import ir
 from sparsec.epilogues import Activation, Bias, Gate, Residual, Scale, Step
+from sparsec.epilogues.affine import of_features
 from sparsec.epilogues.merge import merged
 from sparsec.ops import Linear
 from sparsec.passes.graph import Graph, Var
@@ -41,7 +42,7 @@ class Producer:
         layer = replace(
             self.layer,
             weight=self.layer.weight.part(rows=kept),
-            epilogue=tuple(_keeping(step, kept) for step in self.layer.epilogue),
+            epilogue=tuple(of_features(step, kept) for step in self.layer.epilogue),
             notes=_noted(self.layer, kept, "outputs", what),
         )
         call = ir.call(layer, [graph.arguments(self.var)[0], *operands], float_tensor(*leading, count))
@@ -123,12 +124,6 @@ def _evaluate(step: Step, values: np.ndarray, operand: np.ndarray | None) -> np.
     if isinstance(step, Gate):
         return np.where((values == 0) | (operand == 0), 0, values * operand)
     return values + operand
-
-
-def _keeping(step: Step, kept: np.ndarray) -> Step:
-    if isinstance(step, Bias):
-        return Bias(step.values[kept])
-    return replace(step, factors=step.factors[kept], shift=step.shift[kept]) if isinstance(step, Scale) else step
 
 
 def _noted(layer: Linear, kept: np.ndarray, side: str, what: str) -> tuple[str, ...]:

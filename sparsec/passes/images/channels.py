@@ -12,7 +12,8 @@ import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.epilogues import Activation, Bias, Gate, Residual, Scale, Step
+from sparsec.epilogues import Activation, Bias, Gate, Residual, Scale
+from sparsec.epilogues.affine import of_features
 from sparsec.ops import Convolution
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.images.geometry import POOLS
@@ -119,7 +120,7 @@ def _rebuild(graph: Graph, web: Sequence[Var], readers: dict[Var, Convolution], 
         batch, _, *image = ir.shape_of(var)
         if layer := readers.pop(var, None) or graph.spec(var, Convolution):
             layer = _with_weight(layer, layer.weight.dense()[kept], "filters", kept)
-            steps = tuple(_narrowed(step, kept) for step in layer.epilogue)
+            steps = tuple(of_features(step, kept) for step in layer.epilogue)
             layer = replace(layer, epilogue=steps, groups=1 if layer.groups == 1 else int(kept.sum()))
             value = ir.call(layer, arguments(var), float_tensor(batch, int(kept.sum()), *image))
         else:
@@ -158,12 +159,6 @@ def _levels(graph: Graph, var: Var, known: dict[relax.Expr, Levels]) -> Levels:
             else:
                 level = (np.add if isinstance(step, Residual) else np.multiply)(level, known[operands.pop(0)])
     return np.where(np.isfinite(level), level, np.nan)
-
-
-def _narrowed(step: Step, kept: np.ndarray) -> Step:
-    if isinstance(step, Bias):
-        return Bias(step.values[kept])
-    return replace(step, factors=step.factors[kept], shift=step.shift[kept]) if isinstance(step, Scale) else step
 
 
 def _with_weight(layer: Convolution | None, weight: np.ndarray, removed: str, kept: np.ndarray) -> Convolution:
