@@ -111,3 +111,19 @@ def test_heads_go_from_one_layer_that_gives_query_key_and_value(g):
     context = attention(g, *(split_heads(g, part, HEADS, SIZE) for part in parts))
     y = layer(g, context, HEADS * SIZE, 10, "out", columns=range(8, 16))
     assert shapes(g, y) == {"qkv": (72, FEATURES), "out": (10, 24)}
+
+
+@pytest.mark.parametrize(("keys", "lengths", "removed"), [("s", (3, 0), False), (3, (3,), True)])
+def test_constant_values_pass_through_only_where_there_is_a_key(keys, lengths, removed):
+    g = Graph()
+    x, memory = g.input("x", [1, "t", FEATURES]), g.input("memory", [1, keys, FEATURES])
+    projections = [
+        layer(g, x, FEATURES, HEADS * SIZE, "q"),
+        layer(g, memory, FEATURES, HEADS * SIZE, "k"),
+        layer(g, memory, FEATURES, HEADS * SIZE, "v", rows=range(SIZE)),
+    ]
+    context = attention(g, *(split_heads(g, projection, HEADS, SIZE) for projection in projections))
+    model = g.model(layer(g, context, HEADS * SIZE, 10, "out"))
+    feeds = [{"x": g.random(1, 5, FEATURES), "memory": g.random(1, length, FEATURES)} for length in lengths]
+    reasons = {row.name: row.reason for row in assert_matches_onnxruntime(model, *feeds).layers}
+    assert ("dead heads" in reasons["out"]) == removed

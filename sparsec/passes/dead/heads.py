@@ -9,7 +9,7 @@ from sparsec import ir
 from sparsec.ops.attention import Attention, Heads
 from sparsec.passes.dead.layers import feed, find_consumers, find_producer, unread
 from sparsec.passes.graph import Graph, Var
-from sparsec.passes.shapes import float_tensor, reshaped
+from sparsec.passes.shapes import float_tensor, reshaped, same_size
 
 
 def remove_heads(graph: Graph, var: Var) -> bool:
@@ -25,7 +25,8 @@ def remove_heads(graph: Graph, var: Var) -> bool:
 
     # The weights of a softmax sum to one, so constant values pass through it. Not where it may give zeros instead.
     values = producers[2].constants()[_features(attention.value)]
-    values = np.where(values == 0, 0, np.nan) if attention.zero_nan else values
+    if attention.zero_nan or not _always_has_a_key(*arguments[:2]):
+        values = np.where(values == 0, 0, np.nan)
     constants = np.repeat(values, attention.query.count // groups, axis=0).ravel()
     alive = (np.isnan(constants) & ~unread(consumers)).reshape(groups, -1).any(axis=1)
     alive[0] |= not alive.any()
@@ -57,6 +58,12 @@ def remove_heads(graph: Graph, var: Var) -> bool:
     result = float_tensor(*ir.shape_of(var)[:-1], int(features.sum()))
     feed(graph, consumers, graph.emit(ir.call(smaller, arguments, result), var), features, constants, "heads")
     return True
+
+
+def _always_has_a_key(query: relax.Expr, key: relax.Expr) -> bool:
+    """Cross-attention over a sequence of dynamic length may be given an empty one."""
+    queries, keys = ir.shape_of(query)[1], ir.shape_of(key)[1]
+    return keys > 0 if isinstance(keys, int) else same_size(queries, keys)
 
 
 def _features(heads: Heads) -> np.ndarray:
