@@ -36,6 +36,24 @@ def layers_to_prune(recipe: Recipe, path: Path) -> list[str]:
     return linear[:-1] if recipe.task in ("score", "generate") else linear  # the output layer is the embedding
 
 
+def dense_file(name: str, folder: Path, dynamo: bool = False, tiny: bool = False) -> Path:
+    """Fetched unless the folder has it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    dense = folder / f"{name}{'-tiny' * tiny}{'-dynamo' * dynamo}.onnx"
+    if not dense.exists():
+        fetch(RECIPES[name], dense, dynamo, tiny)
+    return dense
+
+
+def pruned_file(dense: Path, layers: list[str], sparsity: float, pattern: str) -> Path:
+    """Beside the dense file, and made unless it is there."""
+    suffix = "" if pattern == "unstructured" else "-" + pattern.replace(":", "of")
+    pruned = dense.with_name(f"{dense.stem}-{100 * sparsity:g}{suffix}.onnx")
+    if not pruned.exists():
+        prune(dense, pruned, sparsity=sparsity, pattern=pattern, include=layers, compare=False)
+    return pruned
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=RECIPES, metavar="NAME", help=", ".join(RECIPES))
@@ -45,22 +63,15 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="two layers of random weights, for debugging")
     parser.add_argument("--folder", type=Path, default=Path(__file__).with_name("downloads"))
     arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
         recipe = RECIPES[name]
         if arguments.tiny and not recipe.tiny:
             parser.error(f"{name} has no tiny form")
-        dense = arguments.folder / f"{name}{'-tiny' * arguments.tiny}{'-dynamo' * arguments.dynamo}.onnx"
-        if not dense.exists():
-            fetch(recipe, dense, arguments.dynamo, arguments.tiny)
+        dense = dense_file(name, arguments.folder, arguments.dynamo, arguments.tiny)
         print(dense)
         layers = layers_to_prune(recipe, dense)
-        pattern = "" if arguments.pattern == "unstructured" else "-" + arguments.pattern.replace(":", "of")
         for sparsity in arguments.sparsity if layers else ():
-            pruned = dense.with_name(f"{dense.stem}-{100 * sparsity:g}{pattern}.onnx")
-            if not pruned.exists():
-                prune(dense, pruned, sparsity=sparsity, pattern=arguments.pattern, include=layers, compare=False)
-            print(pruned)
+            print(pruned_file(dense, layers, sparsity, arguments.pattern))
 
 
 if __name__ == "__main__":

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 from catalogue import RECIPES
-from make import fetch, layers_to_prune
+from make import dense_file, layers_to_prune, pruned_file
 from onnxruntime import quantization
 
 from sparsec.frontend.read import read_model
 from sparsec.tools.output import drafting
-from sparsec.tools.prune import prune
 
 NOISE_IMAGES = 4
 
@@ -55,15 +54,8 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, help="an .npz file of inputs; implies static quantisation")
     parser.add_argument("--folder", type=Path, default=Path(__file__).with_name("downloads"))
     arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    recipe, dense = RECIPES[arguments.name], arguments.folder / f"{arguments.name}.onnx"
-    if not dense.exists():
-        fetch(recipe, dense, dynamo=False, tiny=False)
-    pattern = "" if arguments.pattern == "unstructured" else "-" + arguments.pattern.replace(":", "of")
-    pruned = dense.with_name(f"{dense.stem}-{100 * arguments.sparsity:g}{pattern}.onnx")
-    if not pruned.exists():
-        layers = layers_to_prune(recipe, dense)
-        prune(dense, pruned, sparsity=arguments.sparsity, pattern=arguments.pattern, include=layers, compare=False)
+    recipe, dense = RECIPES[arguments.name], dense_file(arguments.name, arguments.folder)
+    pruned = pruned_file(dense, layers_to_prune(recipe, dense), arguments.sparsity, arguments.pattern)
     quantised = pruned.with_name(f"{pruned.stem}-int8.onnx")
     quantise(pruned, quantised, recipe.task == "image" or bool(arguments.calibration), arguments.calibration)
     print(quantised)

@@ -1,6 +1,5 @@
 """Compile the demo model, and show its accuracy, time and size beside onnxruntime's."""
 
-import tempfile
 from pathlib import Path
 
 from data import digits
@@ -17,13 +16,10 @@ def main() -> None:
     module = sparsec.compile(MODEL, threads=1)
     for layer in module.layers:
         print(f"{layer.name:10} {layer.sparsity:4.0%} zeros  {layer.format:8} {' + '.join(layer.fused)}")
-    with tempfile.TemporaryDirectory() as folder:
-        module.save(Path(folder, "digits.sparsec"))
-        saved = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
     session = onnxruntime_session(MODEL, threads=1)
     calls = {"onnxruntime": lambda: session.run(None, feeds), "sparsec": lambda: module.run(None, feeds)}
-    sizes = {"onnxruntime": MODEL.stat().st_size, "sparsec": saved}
+    sizes = {"onnxruntime": MODEL.stat().st_size, "sparsec": module.nbytes}
     timings = time_interleaved(calls, seconds=2)
     print(f"\n{len(labels)} held-out handwritten digits in one batch, one thread")
     print(f"{'':12} {'accuracy':>8} {'time':>11} {'size':>10}")
@@ -31,7 +27,7 @@ def main() -> None:
         accuracy = (call()[0].argmax(axis=1) == labels).mean()
         print(f"{name:12} {accuracy:8.1%} {timings[name].median * 1e3:8.2f} ms {sizes[name] / 1e3:7,.0f} kB")
     speedup = timings["onnxruntime"].median / timings["sparsec"].median
-    print(f"\nsparsec is {speedup:.1f} times as fast, in {saved / sizes['onnxruntime']:.0%} of the bytes.")
+    print(f"\nsparsec is {speedup:.1f} times as fast, in {module.nbytes / sizes['onnxruntime']:.0%} of the bytes.")
 
 
 if __name__ == "__main__":
