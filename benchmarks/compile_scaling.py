@@ -4,16 +4,12 @@ Each model is written to a temporary folder, and compiled and verified in a new 
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import machine
+from harness import compile_afresh, machine
 from onnx import TensorProto, helper, numpy_helper
 
 CASES = {"small": (1, 128), "100-layers": (100, 128), "1000-layers": (1000, 128), "100MB": (6, 2048), "1GB": (60, 2048)}
@@ -51,13 +47,9 @@ def write_model(path: Path, layers: int, width: int) -> None:
 
 def measure(path: Path, verify: bool) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of processor time, and the peak of resident megabytes."""
-    command = [sys.executable, "-c", f"import sparsec, sys; sparsec.compile(sys.argv[1], verify={verify})", str(path)]
-    start = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | {"SPARSEC_CACHE_DIR": ""})
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"compiling {path.name} failed")
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
+    script = f"import sparsec, sys; sparsec.compile(sys.argv[1], verify={verify})"
+    seconds, usage = compile_afresh(path, "-c", script, path)
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 Models that the folder lacks are first made by models/make.py, which needs `pip install ".[models]"`.
 """
 
-import argparse
 import sys
 import time
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import Table, compare
+from harness import Table, compare, model_arguments, model_file
 from onnx import numpy_helper
-from transformer_models import MODELS, model_file
 
 import sparsec
 
@@ -52,7 +50,7 @@ CASES = [
 
 
 def model_of(case: Case, folder: Path) -> onnx.ModelProto:
-    model = onnx.load(model_file(case, folder))
+    model = onnx.load(model_file(case.model, case.zeros, folder))
     if case.side != SIDE:
         del model.graph.value_info[:]
         for size, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], ("height", "width"), strict=True):
@@ -73,11 +71,7 @@ def zero_half_the_filters(model: onnx.ModelProto) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=MODELS / "downloads")
-    parser.add_argument("--only", default="", help="the cases whose name contains this")
-    parser.add_argument("--arch", help="such as x86-64-v3")
-    arguments = parser.parse_args()
+    arguments = model_arguments(__doc__)
     table = Table()
     for case in CASES:
         if arguments.only in str(case):

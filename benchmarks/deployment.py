@@ -6,8 +6,6 @@ python benchmarks/deployment.py models/downloads
 import argparse
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import timeit
@@ -16,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import machine
+from harness import compile_afresh, machine
 from onnx import helper, numpy_helper
 
 import sparsec
@@ -25,17 +23,6 @@ from sparsec.tools.timing import onnxruntime_session
 
 MB = 1e6
 STARTS = 5
-
-
-def compile_afresh(model: Path, folder: Path) -> tuple[float, int]:
-    """Seconds and peak bytes of the whole command, verification included, with nothing cached."""
-    command = [sys.executable, "-m", "sparsec.cli", "compile", str(model), "-o", str(folder)]
-    start = time.monotonic()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"SPARSEC_CACHE_DIR": ""})
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"compiling {model} failed")
-    return time.monotonic() - start, 1024 * usage.ru_maxrss
 
 
 def start_up(model: Path, folder: Path, inputs: Path) -> list[tuple[float, float]]:
@@ -70,7 +57,8 @@ def main() -> None:
     print("| | onnxruntime | sparsec |\n| --- | ---: | ---: |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model.sparsec")
-        seconds, peak = compile_afresh(model, folder)
+        seconds, usage = compile_afresh(model, "-m", "sparsec.cli", "compile", model, "-o", folder)  # verifies too
+        peak = 1024 * usage.ru_maxrss
         print(f"| compile, s | | {seconds:.1f} |")
         print(f"| compile's peak memory, in file sizes | | {peak / model.stat().st_size:.1f} |")
         theirs, ours = start_up(model, folder, Path(scratch, "inputs.npz"))

@@ -1,10 +1,15 @@
-"""What the benchmark scripts share: time a module beside its peers, check its answers, and print a table."""
+"""What the benchmark scripts share: get and compile a model, time and check it beside its peers, and print a table."""
 
+import argparse
 import importlib.metadata
 import importlib.util
 import os
 import platform
 import re
+import resource
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +23,8 @@ from sparsec.tools.timing import onnxruntime_session, time_interleaved
 
 Model = str | os.PathLike[str] | onnx.ModelProto
 Feed = Mapping[str, np.ndarray]
+
+_MODELS = Path(__file__).parent.parent / "models"
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,35 @@ def machine() -> str:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = name[1] if name else platform.machine()
     return f"{processor}, sparsec {sparsec.__version__}, onnxruntime {importlib.metadata.version('onnxruntime')}"
+
+
+def model_arguments(description: str) -> argparse.Namespace:
+    """The command line of a script that times the models of `model_file`."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", nargs="?", type=Path, default=_MODELS / "downloads")
+    parser.add_argument("--only", default="", help="the cases whose name contains this")
+    parser.add_argument("--arch", help="such as x86-64-v3")
+    return parser.parse_args()
+
+
+def model_file(name: str, zeros: int, folder: Path) -> Path:
+    """With this percentage of zeros. models/make.py makes it if the folder lacks it."""
+    path = folder / (f"{name}-{zeros}.onnx" if zeros else f"{name}.onnx")
+    if not path.exists():
+        sparsity = [str(zeros / 100)] * bool(zeros)
+        make = [sys.executable, _MODELS / "make.py", name, "--folder", folder, "--sparsity", *sparsity]
+        subprocess.run(make, check=True, stdout=sys.stderr)
+    return path
+
+
+def compile_afresh(model: Path, *arguments: str | Path) -> tuple[float, resource.struct_rusage]:
+    """The seconds and resources of a new Python whose arguments compile the model, with nothing cached."""
+    start, environment = time.perf_counter(), os.environ | {"SPARSEC_CACHE_DIR": ""}
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, env=environment)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"compiling {model} failed")
+    return time.perf_counter() - start, usage
 
 
 def _openvino(model: Model, feed: Feed, threads: int) -> Callable[[], object]:

@@ -3,9 +3,6 @@
 Models that the folder lacks are first made by models/make.py, which needs `pip install ".[models]"`.
 """
 
-import argparse
-import subprocess
-import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -13,13 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import Table, compare
+from harness import Table, compare, model_arguments, model_file
 from onnx import helper, numpy_helper
 
 import sparsec
 from sparsec.frontend.read import read_model
-
-MODELS = Path(__file__).parent.parent / "models"
 
 
 @dataclass(frozen=True)
@@ -72,15 +67,6 @@ def stack(block: int, sizes: tuple[int, ...] = (768, 3072) * 4 + (768,)) -> onnx
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
 
 
-def model_file(case: Case, folder: Path) -> Path:
-    path = folder / (f"{case.model}-{case.zeros}.onnx" if case.zeros else f"{case.model}.onnx")
-    if not path.exists():
-        sparsity = [str(case.zeros / 100)] * bool(case.zeros)
-        make = [sys.executable, MODELS / "make.py", case.model, "--folder", folder, "--sparsity", *sparsity]
-        subprocess.run(make, check=True, stdout=sys.stderr)
-    return path
-
-
 def inputs_of(case: Case, path: Path) -> dict[str, np.ndarray]:
     """No token is padding, so that skipping masked keys flatters nothing."""
     rng, (batch, length) = np.random.default_rng(0), case.shape
@@ -106,11 +92,7 @@ def compiled(path: Path, shapes: tuple, threads: int, arch: str | None) -> spars
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=MODELS / "downloads")
-    parser.add_argument("--only", default="", help="the cases whose name contains this")
-    parser.add_argument("--arch", help="such as x86-64-v3")
-    arguments = parser.parse_args()
+    arguments = model_arguments(__doc__)
     table = Table()
     for name, (block, target) in STACKS.items():
         if arguments.only in name:
@@ -118,7 +100,7 @@ def main() -> None:
             table.add(name, compare(model, sparsec.compile(model, arch=arguments.arch, threads=1), feed), target)
     for case in CASES:
         if arguments.only in str(case):
-            path = model_file(case, arguments.folder)
+            path = model_file(case.model, case.zeros, arguments.folder)
             feed = inputs_of(case, path)
             shapes = () if case.dynamic else tuple((name, array.shape) for name, array in feed.items())
             module = compiled(path, shapes, case.threads, arguments.arch)
