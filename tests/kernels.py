@@ -1,6 +1,6 @@
 """Run one function of `schedules.tir` on numpy arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import tvm
@@ -30,11 +30,6 @@ class Runner:
             assert (outside == GUARD_VALUE).all(), "the kernel wrote out of bounds"
             if inside.tobytes() != array.tobytes():
                 array[...] = inside.view(array.dtype).reshape(array.shape)
-
-    def timer(self, *arguments) -> Callable[[], float]:
-        """A function that runs the kernel once on copies of these arguments, and gives the seconds that it took."""
-        feed, copies = self._prepare(arguments)
-        return lambda alive=copies: self.module.time_kernels(feed)[0].end
 
     def _prepare(self, arguments):
         words, copies = [], []

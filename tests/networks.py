@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from sparsec.ir import spec_of
+from sparsec.passes.graph import values_of
 from tests.graphs import Graph
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -10,6 +12,11 @@ LOWEST = float(np.finfo(np.float32).min)
 def kernels(module, feed):
     """The family of each kernel that a run calls, in order."""
     return [timed.symbol.rpartition("_")[0] or timed.symbol for timed in module.time_kernels(feed)]
+
+
+def specs(plan, kind):
+    """The planned model's operations of this class, in order."""
+    return [spec for value in values_of(plan.ir_module["main"].body) if (spec := spec_of(value, kind))]
 
 
 def split_heads(g, x, heads, size, order=(0, 2, 1, 3)):

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -28,3 +29,18 @@ def emulator(built_emulator, monkeypatch):
     monkeypatch.setattr(nvcc, "compile_source", built_emulator.compile_source)
     monkeypatch.setenv("SPARSEC_CUDA_DRIVER", str(built_emulator.driver_path))
     return built_emulator
+
+
+@pytest.fixture
+def damage(emulator, monkeypatch):
+    """After `damage(pattern, replacement)`, each CUDA source is changed so before the emulator gets it."""
+
+    def damage(pattern, replacement):
+        def compile_damaged(source, gpu):
+            damaged, count = re.subn(pattern, replacement, source)
+            assert count
+            return emulator.compile_source(damaged, gpu)
+
+        monkeypatch.setattr(nvcc, "compile_source", compile_damaged)
+
+    return damage

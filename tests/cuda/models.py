@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks.gpu.device.cases import make_weight
 from sparsec.epilogues import Bias, Norm
 from tests.graphs import Graph
+from tests.networks import padding_mask, self_attention
 
 
 def normed(outputs):
@@ -23,16 +24,9 @@ def bert(width=32, heads=2, layers=2, vocabulary=50):
     ids, mask = (g.input(name, ["batch", "sequence"], "int64") for name in ("ids", "mask"))
     positions = g.op("Slice", g.random(128, width), [0], g.op("Shape", ids, start=1), [0])
     x = g.layer_norm(g.op("Add", g.op("Gather", g.random(vocabulary, width), ids), positions), width)
-    hidden = g.op("Sub", 1.0, g.op("Cast", g.op("Unsqueeze", mask, [1, 2]), to=1))
-    bias = g.op("Mul", hidden, float(np.finfo(np.float32).min))
+    bias = padding_mask(g, mask)
     for _ in range(layers):
-        query, key, value = (
-            g.op("Transpose", g.op("Reshape", g.linear(x, width, width), [0, 0, heads, width // heads]), perm=order)
-            for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
-        )
-        scores = g.op("Add", g.op("Div", g.op("MatMul", query, key), (width / heads) ** 0.5), bias)
-        mixed = g.op("Transpose", g.op("MatMul", g.op("Softmax", scores), value), perm=[0, 2, 1, 3])
-        x = g.layer_norm(g.op("Add", g.linear(g.op("Reshape", mixed, [0, 0, width]), width, width), x), width)
+        x = g.layer_norm(g.op("Add", self_attention(g, x, heads, width // heads, bias, sparsity=0.9), x), width)
         inner = g.op("Gelu", g.linear(x, width, 4 * width))
         x = g.layer_norm(g.op("Add", g.linear(inner, 4 * width, width), x), width)
 

@@ -1,13 +1,10 @@
 """The emulator must notice a broken kernel. Each case damages the generated source of one that it passes."""
 
-import re
-
 import pytest
 
 import sparsec
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight
 from benchmarks.gpu.trials import build_trial
-from sparsec.backend.cuda import nvcc
 from sparsec.formats.gpu import Csr, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.csr import Subwarps
@@ -20,13 +17,8 @@ SPARSE = TensorCores(TwoOfFour(half=True), 32, 32, (2, 2), 4)
 WGMMA = Warpgroups(TwoOfFour(half=True), 128, 128, (8, 1), 4)
 
 
-def error_after(emulator, monkeypatch, schedule, pattern, replacement):
-    def compile_damaged(source, gpu):
-        damaged, count = re.subn(pattern, replacement, source)
-        assert count
-        return emulator.compile_source(damaged, gpu)
-
-    monkeypatch.setattr(nvcc, "compile_source", compile_damaged)
+def error_after(damage, schedule, pattern, replacement):
+    damage(pattern, replacement)
     module = build_trial([schedule], 20, 320, Gpu("sm_90a"))
     packed, x = (
         Packed(schedule.format, make_weight("2:4", 20, 320, schedule.format.dtype)),
@@ -36,8 +28,8 @@ def error_after(emulator, monkeypatch, schedule, pattern, replacement):
 
 
 @pytest.mark.parametrize("schedule", [SUBWARPS, ROWS, SPARSE, WGMMA], ids=lambda schedule: schedule.family)
-def test_the_undamaged_kernels_pass(emulator, monkeypatch, schedule):
-    assert error_after(emulator, monkeypatch, schedule, "__global__", "__global__") < 1e-3
+def test_the_undamaged_kernels_pass(damage, schedule):
+    assert error_after(damage, schedule, "__global__", "__global__") < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -58,9 +50,9 @@ def test_the_undamaged_kernels_pass(emulator, monkeypatch, schedule):
     ],
     ids=lambda value: value if isinstance(value, str) else value.family,
 )
-def test_a_fault_is_named(emulator, monkeypatch, schedule, pattern, replacement, fault):
+def test_a_fault_is_named(damage, schedule, pattern, replacement, fault):
     with pytest.raises(sparsec.ModuleError, match=fault):
-        error_after(emulator, monkeypatch, schedule, pattern, replacement)
+        error_after(damage, schedule, pattern, replacement)
 
 
 @pytest.mark.parametrize(
@@ -72,5 +64,5 @@ def test_a_fault_is_named(emulator, monkeypatch, schedule, pattern, replacement,
     ],
     ids=["index", "selector", "wait"],
 )
-def test_a_wrong_index_gives_wrong_answers(emulator, monkeypatch, schedule, pattern, replacement):
-    assert error_after(emulator, monkeypatch, schedule, pattern, replacement) > 0.1
+def test_a_wrong_index_gives_wrong_answers(damage, schedule, pattern, replacement):
+    assert error_after(damage, schedule, pattern, replacement) > 0.1

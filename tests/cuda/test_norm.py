@@ -1,6 +1,5 @@
 """A layer's norm runs in the launch of its product, in every kernel family."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 import sparsec
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight, patterns_for, relative_error
 from benchmarks.gpu.trials import build_trial
-from sparsec.backend.cuda import nvcc
 from sparsec.formats.gpu import Blocks, Csr, DenseRows, Fragments, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.direct import Direct
@@ -82,13 +80,8 @@ def test_one_launch_for_each_layer_in_a_graph_and_from_many_threads(emulator):
     ],
     ids=["fence", "barrier before", "barrier after", "short wait", "no reset", "no ticket"],
 )
-def test_the_emulator_notices_a_broken_exchange(emulator, monkeypatch, pattern, replacement, fault):
-    def compile_damaged(source, gpu):
-        damaged, count = re.subn(pattern, replacement, source)
-        assert count
-        return emulator.compile_source(damaged, gpu)
-
-    monkeypatch.setattr(nvcc, "compile_source", compile_damaged)
+def test_the_emulator_notices_a_broken_exchange(damage, pattern, replacement, fault):
+    damage(pattern, replacement)
     error = normed_trial(schedules_for(DenseRows())[0], 9)
     with pytest.raises(sparsec.ModuleError, match=fault):
         error(1), error(1)

@@ -4,18 +4,17 @@ import pytest
 
 from benchmarks.gpu.device.cases import make_weight
 from sparsec import compiler
-from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.passes.graph import values_of
 from tests.graphs import Graph
+from tests.networks import specs
 
 
 def planned(pattern, tokens, dtype="float32", size=2048, **options):
     g = Graph()
     y = g.op("MatMul", g.input("x", [tokens, size], dtype), make_weight(pattern, size, size, dtype).T.astype(dtype))
     plan = compiler.plan(g.model((y, dtype)), Options(target="cuda", **options))
-    return next(layer for value in values_of(plan.ir_module["main"].body) if (layer := spec_of(value, Layer)))
+    return specs(plan, Layer)[0]
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsec import compiler
-from sparsec.ir import spec_of
 from sparsec.ops.attention import Attention
 from sparsec.options import Options
-from sparsec.passes.graph import values_of
 from tests.graphs import Graph, assert_matches_onnxruntime
-from tests.networks import LOWEST, join_heads, kernels, split_heads
+from tests.networks import LOWEST, join_heads, kernels, specs, split_heads
 
 HEADS, SIZE = 4, 16
 FEATURES = HEADS * SIZE
@@ -17,8 +15,7 @@ RNG = np.random.default_rng(1)
 
 
 def fused(model):
-    planned = compiler.plan(model, Options()).ir_module["main"].body
-    return [spec for value in values_of(planned) if (spec := spec_of(value, Attention))]
+    return specs(compiler.plan(model, Options()), Attention)
 
 
 def normal(*shape):

@@ -10,13 +10,11 @@ from sparsec.errors import OptionError
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.rows.base import RowFormat
 from sparsec.hardware import CPUS
-from sparsec.ir import spec_of
 from sparsec.ops import Linear
 from sparsec.options import Options
-from sparsec.passes.graph import values_of
 from tests.graphs import Graph, assert_matches_onnxruntime
 from tests.matrices import n_of_m
-from tests.networks import kernels
+from tests.networks import kernels, specs
 
 SIZE = 384
 NAMES = ("encoder.0.up", "encoder.0.down", "head")
@@ -36,8 +34,7 @@ def three_layers(tokens=70, sparsity=0.8):
 
 
 def planned(model, **options):
-    body = compiler.plan(model, Options(**options)).ir_module["main"].body
-    return [layer for value in values_of(body) if (layer := spec_of(value, Linear))]
+    return specs(compiler.plan(model, Options(**options)), Linear)
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64-v4", "aarch64"])
@@ -154,8 +151,5 @@ def test_bands_are_cut_by_non_zeros_and_the_plan_reports_the_imbalance():
 def test_a_larger_cache_gets_larger_tiles():
     model, cpu = single(Graph().weight(SIZE, SIZE, 0.8)), CPUS["x86-64-v3"]
     plans = (compiler.plan(model, Options(format="sell"), replace(cpu, l1_bytes=size << 10)) for size in (32, 48))
-    small, large = (
-        next(layer.format.tile for value in values_of(plan.ir_module["main"].body) if (layer := spec_of(value, Linear)))
-        for plan in plans
-    )
+    small, large = (specs(plan, Linear)[0].format.tile for plan in plans)
     assert small < large
