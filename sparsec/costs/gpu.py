@@ -57,8 +57,7 @@ def gpu_offers(layer: Layer, tokens: int, dynamic: bool, options: Options, gpu: 
     caveat = "" if _prices()["device"] or options.tune else ", by prices that were not measured on a GPU"
     for stored in gpu_formats(half):
         schedules = schedules_for(stored, gpu.has_wgmma, groups)
-        if not schedules or stored.refusal(layer.weight):
-            refusal = stored.refusal(layer.weight) if schedules else "it has no kernel for this convolution"
+        if refusal := stored.refusal(layer.weight) if schedules else "it has no kernel for this convolution":
             yield Offer(cast(Format, Recipe(((schedules_for(stored)[0], 0),))), refusal=refusal)
             continue
         load = stored.load(layer.weight)

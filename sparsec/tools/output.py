@@ -24,8 +24,9 @@ def check_outputs(source: "Source", *paths: OptionalPath) -> None:
         raise OptionError(f"an output must be a file's name; got {wrong[0]!r:.80}")
     if len({Path(path).resolve() for path in given}) < len(given):
         raise OptionError("two outputs have the same name")
+    data_files = data_files_of(source) if given else ()
     for path in given:
-        check_output(Path(path), source.original, *data_files_of(source))
+        check_output(Path(path), source.original, *data_files)
 
 
 def check_output(path: Path, *inputs: object) -> None:

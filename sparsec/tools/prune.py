@@ -68,8 +68,9 @@ def prune(
     path = Path(output)
     check_output(path, model)
     source = read_model(model)
+    data_files = data_files_of(source)
     for file in (path, data_file(path)):
-        check_output(file, model, *data_files_of(source))
+        check_output(file, model, *data_files)
     weights = prunable_weights(source)
     skipped = reasons_to_skip(weights, _listed(include), _listed(exclude))
     chosen = [weight for weight, reason in zip(weights, skipped, strict=True) if not reason]
