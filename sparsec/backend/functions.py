@@ -1,6 +1,5 @@
 """The PrimFuncs that a module calls, and the raw C signature that each is given."""
 
-import hashlib
 import re
 
 import tvm
@@ -8,6 +7,7 @@ import tvm_ffi
 from tvm import tirx
 
 from sparsec.errors import UnsupportedError
+from sparsec.schedules.tir import content_symbol
 
 
 class Functions:
@@ -29,7 +29,7 @@ class Functions:
         key = tvm_ffi.StructuralKey(function)  # type: ignore[call-arg]  # its stub is wrong
         if key not in self._adopted:
             family = re.sub(r"\W|\d+$", "", name.name_hint, flags=re.ASCII)[:48]
-            symbol = f"{family}_{hashlib.sha256(fingerprint(function).encode()).hexdigest()[:10]}"
+            symbol = content_symbol(family, function)
             self._adopted[key] = symbol
             self._by_symbol[symbol] = function.with_attr("global_symbol", symbol)
         return self._adopted[key], function
@@ -43,11 +43,6 @@ class Functions:
         for name in _strings(self.needed[symbol]):
             if name in self._by_symbol:
                 self.need(name)
-
-
-def fingerprint(function: tirx.PrimFunc) -> str:
-    """Equal only for equal functions, in any process. TVM's 64-bit structural hash is too weak to choose code by."""
-    return tvm.ir.save_json(function)
 
 
 def takes_buffers(function: tirx.PrimFunc) -> bool:

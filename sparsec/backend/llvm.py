@@ -15,6 +15,7 @@ from sparsec.backend import functions
 from sparsec.errors import ToolchainError
 from sparsec.hardware import Cpu
 from sparsec.runtime.cache import cached
+from sparsec.schedules.tir import fingerprint
 
 _ROOM_FOR_AN_OBJECT = 1 << 20
 _CLOSE_ON_EXEC = 1
@@ -23,7 +24,7 @@ _CLOSE_ON_EXEC = 1
 def compile_kernel(function: tirx.PrimFunc, cpu: Cpu) -> bytes:
     """One object a function: TVM promises LLVM that distinct buffers never alias, which inlining would make false."""
     target = llvm_target(cpu)
-    return cached((functions.fingerprint(function), str(target), *_recipe()), lambda: _kernel(function, target, "o"))
+    return cached((fingerprint(function), str(target), *_recipe()), lambda: _kernel(function, target, "o"))
 
 
 def assembly(function: tirx.PrimFunc, cpu: Cpu) -> str:

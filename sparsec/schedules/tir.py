@@ -249,3 +249,13 @@ def _array_at(data: tirx.Var, dtype: str) -> Pointer:
     buffer = tirx.decl_buffer((index(_UNBOUNDED),), dtype, data.name)
     T.add_to_parent(tirx.DeclBuffer(buffer, data=data))
     return Pointer(buffer)
+
+
+def fingerprint(function: tirx.PrimFunc) -> str:
+    """Equal only for equal functions, in any process. TVM's 64-bit structural hash is too weak to choose code by."""
+    return tvm.ir.save_json(function)
+
+
+def content_symbol(family: str, function: tirx.PrimFunc) -> str:
+    """For a function that has no key to be known by. Equal ones get one symbol, and so share their code."""
+    return f"{family}_{hashlib.sha256(fingerprint(function).encode()).hexdigest()[:10]}"

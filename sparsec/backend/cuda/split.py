@@ -1,6 +1,5 @@
 """Cut a function that holds launches into its host part and its device kernels."""
 
-import hashlib
 from dataclasses import dataclass
 
 import tvm
@@ -8,9 +7,8 @@ import tvm_ffi
 from tvm import tirx
 
 from sparsec.backend.code import extern
-from sparsec.backend.functions import fingerprint
 from sparsec.errors import UnsupportedError
-from sparsec.schedules.tir import Expr, symbol_of
+from sparsec.schedules.tir import Expr, content_symbol, symbol_of
 
 _MOST_ARGUMENTS = 500  # as in cuda_state.h; CUDA allows 4 KB of parameters
 
@@ -84,7 +82,7 @@ class Splitter:
         key = tvm_ffi.StructuralKey(function)  # type: ignore[call-arg]  # its stub is wrong
         if key not in self._numbers:
             self._numbers[key] = len(self.kernels)
-            symbol = f"{self._family}_{hashlib.sha256(fingerprint(function).encode()).hexdigest()[:10]}_kernel"
+            symbol = f"{content_symbol(self._family, function)}_kernel"
             named = function.with_attr("global_symbol", symbol)
             words = sum(int(buffer.shape[0]) for buffer in _allocations(function.body, "shared.dyn"))
             self.kernels.append(DeviceKernel(named, threads, 4 * words))

@@ -55,7 +55,7 @@ def schedule(result: Tensor, emit: Emit | None = None) -> Loops:
         runs = _contiguous_runs(declare(f), result)
     with tir.function("loops", None) as f:
         (emit or _emit)(declare(f), result, runs)
-    symbol = f"loops_{tvm_ffi.structural_hash(f.built) % 2**64:016x}"
+    symbol = tir.content_symbol("loops", f.built)
     return Loops(f.built.with_attr("global_symbol", symbol), [*(tensor.stored for tensor in inputs), *variables])
 
 
