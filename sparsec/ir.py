@@ -16,6 +16,8 @@ from tvm_ffi.dataclasses import field, py_class
 Spec = TypeVar("Spec")
 Size: TypeAlias = int | tirx.Expr
 
+VIEWS = ("reshape", "squeeze", "expand_dims", "flatten")  # the backend moves no data for these
+
 _REQUIREMENTS = "sparsec.requirements"
 _serials = count()
 

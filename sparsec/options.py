@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -100,3 +101,8 @@ def _shape(name: str, shape: Any) -> tuple[int, ...]:
         if not isinstance(shape, str | bytes) and all(0 <= size < 1 << 31 for size in sizes):
             return sizes
     raise OptionError(f"input_shapes[{name!r}] must be a tuple of sizes, such as (1, 128); got {shape!r:.80}")
+
+
+def matches(name: str, glob: str) -> bool:
+    """A layer's own name always matches, though it may hold brackets."""
+    return name == glob or fnmatchcase(name, glob)

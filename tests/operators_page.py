@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 
 from sparsec.errors import SparsecError
-from sparsec.frontend.functions import domain_of
 from sparsec.frontend.importer import import_model
 from sparsec.frontend.read import read_model
+from sparsec.frontend.reading.flatten import domain_of
 from sparsec.frontend.registry import converters
 from sparsec.options import Options
 from tests.node_cases import all_cases
@@ -33,7 +33,7 @@ def implemented():
 
 
 def page():
-    missing = {(domain_of(node), node.op_type) for node in _single_nodes()} - converters().keys()
+    missing = {(domain_of(node.domain), node.op_type) for node in _single_nodes()} - converters().keys()
     expanded = {key for key in missing if any(map(_imports, _models_of(key)))}
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     refused = standard - {name for domain, name in (*converters(), *expanded) if not domain}
@@ -52,7 +52,7 @@ def _single_nodes():
 
 def _models_of(key):
     for case in all_cases().values():
-        if [(domain_of(node), node.op_type) for node in case.model.graph.node] == [key]:
+        if [(domain_of(node.domain), node.op_type) for node in case.model.graph.node] == [key]:
             yield case.model
 
 

@@ -21,8 +21,6 @@ from sparsec.ops.sizes import Computed
 from sparsec.runtime.manifest import Kernel, Port
 from sparsec.schedules.tir import Expr, index
 
-VIEWS = frozenset({"reshape", "squeeze", "expand_dims", "flatten"})
-
 
 @dataclass(frozen=True)
 class HostFunction:
@@ -145,7 +143,7 @@ class _Translator:
             return self._evaluate(ir.arguments_of(call)[0])
         if name == "call_tir":
             return self._call_tir(call)
-        if name in VIEWS:
+        if name in ir.VIEWS:
             return self._view(call)
         if name == "shape_of":
             return self._evaluate(call.args[0]).shape

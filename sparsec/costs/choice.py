@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from sparsec.offers import Offer
 from sparsec.ops import Layer
-from sparsec.options import Options
+from sparsec.options import Options, matches
 from sparsec.plan import Candidate, LayerPlan
 
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
@@ -19,10 +18,6 @@ _FEW_ZEROS = 0.2
 def asked_format(name: str, options: Options) -> str:
     named = (asked for glob, asked in options.layer_formats.items() if matches(name, glob))
     return next(named, options.format)
-
-
-def matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatchcase(name, glob)
 
 
 def eligible(layer: Layer, offers: Iterable[Offer], options: Options) -> list[Offer]:

@@ -7,8 +7,8 @@ from sparsec.costs.cost_model import predict_seconds
 from sparsec.costs.linear import SINGLE_CALLS, Demand, linear_offers
 from sparsec.formats.integer.grouped import grouped_format
 from sparsec.formats.rows.columns import DenseColumns
-from sparsec.hardware import Cpu, usable_cores
-from sparsec.offers import Offer, family_of
+from sparsec.hardware import Cpu, thread_count
+from sparsec.offers import Offer
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.sparsity.quantised import QuantisedMatrix
@@ -21,13 +21,13 @@ def grouped_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) ->
     pattern, weight, asked = layer.pattern, layer.weight, asked_format(layer.origin.name, options)
     assert pattern
     assert isinstance(weight, QuantisedMatrix)
-    format = grouped_format(weight, options.threads or usable_cores())
+    format = grouped_format(weight, thread_count(options.threads))
 
     def seconds(tokens: int) -> float:
         plain = predict_seconds(DenseColumns(threads=format.threads), pattern, tokens, cpu, value_bytes=1)
         return plain + weight.size / cpu.lanes * _WIDENING
 
     own = Offer(format, seconds(demand.tokens), format.bytes(pattern))
-    sparse = [offer for offer in linear_offers(layer, demand, options, cpu) if family_of(offer.format.name) != "dense"]
+    sparse = [offer for offer in linear_offers(layer, demand, options, cpu) if not offer.is_dense]
     narrow = [offer for offer in sparse if offer.bytes <= weight.size or offer.answers(asked)]
     return [replace(own, other_seconds=SINGLE_CALLS[demand.varies] * seconds(1)), *narrow]

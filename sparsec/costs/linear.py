@@ -13,7 +13,7 @@ from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.formats.register_tiles import RegisterTiles
 from sparsec.formats.rows.gathered import Switched
-from sparsec.hardware import Cpu, usable_cores
+from sparsec.hardware import Cpu, thread_count
 from sparsec.offers import Offer, SecondCopy
 from sparsec.ops import Linear
 from sparsec.options import Options
@@ -49,7 +49,7 @@ def linear_offers(layer: Linear, demand: Demand, options: Options, cpu: Cpu) -> 
     panels = [bidder.offer(format) for format in cpu_formats(cpu)]
     if layer.pattern.live_density < _SHARING_DENSITY:
         panels = [o for o in panels if o.answers(asked) or not isinstance(o.format, RegisterTiles)]
-    rows = [bidder.offer(format) for format in row_formats(cpu, options.threads or usable_cores())]
+    rows = [bidder.offer(format) for format in row_formats(cpu, thread_count(options.threads))]
     switches = demand.rectified and demand.tokens == 1
     rows = [offer for offer in rows if switches or asked == offer.format.name or not isinstance(offer.format, Switched)]
     on_request = [offer for offer in rows if offer.answers(asked) and not any(o.answers(asked) for o in panels)]

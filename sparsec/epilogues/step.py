@@ -31,3 +31,7 @@ class Step(ABC):
     @abstractmethod
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         """The step's result. All expressions have the same number of lanes."""
+
+
+def step_constants(steps: Sequence[Step]) -> list[np.ndarray]:
+    return [np.asarray(constant, np.float32) for step in steps for constant in step.constants]

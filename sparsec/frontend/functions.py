@@ -1,7 +1,7 @@
 """Operators that ONNX itself defines in terms of simpler ones, and the check that all others are known."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx
 
 from sparsec.errors import UnsupportedError
 from sparsec.frontend.node import NEWEST_OPSET, Node
-from sparsec.frontend.reading.order import subgraphs
+from sparsec.frontend.reading.order import all_nodes
 from sparsec.frontend.registry import EXPLANATIONS, converters
 from sparsec.frontend.values import Value
 
@@ -23,10 +23,6 @@ class Body:
     outputs: list[str]  # empty where the node does not ask for one
     arguments: dict[str, Value]
     opsets: dict[str, int]
-
-
-def domain_of(node: onnx.NodeProto) -> str:
-    return "" if node.domain == "ai.onnx" else node.domain
 
 
 def schema_of(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
@@ -43,8 +39,8 @@ def has_body(schema: onnx.defs.OpSchema | None) -> bool:
 def check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
     """One error lists every operator that cannot be imported."""
     users = defaultdict(list)
-    for node in _all_nodes(nodes):
-        users[domain_of(node), node.op_type].append(node.name or next(iter(node.output), ""))
+    for node in all_nodes(nodes):
+        users[node.domain, node.op_type].append(node.name or next(iter(node.output), ""))
     lines = []
     for (domain, op_type), names in users.items():
         schema = schema_of(domain, op_type, opsets.get(domain, 1))
@@ -76,13 +72,13 @@ def check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
 
 def expand(node: Node) -> Body | None:
     """The operator's function body, with this node's attributes and inputs."""
-    schema = schema_of(domain_of(node.proto), node.type, node.opset)
+    schema = schema_of(node.proto.domain, node.type, node.opset)
     if schema is None or not has_body(schema):
         return None
     function = _function(node, schema)
     attributes = {name: known.default_value for name, known in schema.attributes.items() if known.default_value.type}
     attributes |= {attribute.name: attribute for attribute in node.proto.attribute}
-    for inner in _all_nodes(function.node):
+    for inner in all_nodes(function.node):
         _fill_in(inner, attributes)
         inner.name = node.proto.name
     inputs = list(function.input)
@@ -122,10 +118,3 @@ def _fill_in(node: onnx.NodeProto, attributes: Mapping[str, onnx.AttributeProto]
                 attribute.name = name
             else:
                 node.attribute.remove(attribute)
-
-
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for body in subgraphs(node):
-            yield from _all_nodes(body.node)

@@ -52,6 +52,10 @@ class Node:
     def optional(self, index: int, default: Value = None) -> Value:
         return self.value(index) if self.has(index) else default
 
+    def plus(self, value: Value, index: int) -> Value:
+        """The value plus the optional input of this index, such as a bias."""
+        return self.graph.apply("add", value, self.value(index)) if self.has(index) else value
+
     def values(self) -> list[Value]:
         return [self.value(index) for index in range(max(len(self.inputs), 1))]
 

@@ -80,7 +80,7 @@ class Scope:
         parent = self._parent
         if parent is not None:
             position = parent.position
-        opset = self.opsets.get(functions.domain_of(proto), 1)
+        opset = self.opsets.get(proto.domain, 1)
         inputs: list[Value] = []
         node = Node(proto, name, opset, position, inputs, self.graph, self)
         self._enter(node)
@@ -99,7 +99,7 @@ class Scope:
             raise _Located(ModelError(f"{_subject(node)} cannot take its inputs or attributes: {detail}")) from error
 
     def convert(self, node: Node) -> Sequence[Value]:
-        for converter in converters().get((functions.domain_of(node.proto), node.type), ()):
+        for converter in converters().get((node.proto.domain, node.type), ()):
             results: Any = converter(node)
             if results is not NotImplemented:
                 return results if isinstance(results, tuple | list) else [results]

@@ -5,13 +5,12 @@ from collections.abc import Collection
 
 import tvm
 
-from sparsec.costs.choice import matches
 from sparsec.errors import OptionError
 from sparsec.formats import format_names
 from sparsec.ir import spec_of
 from sparsec.offers import family_of, spellings
 from sparsec.ops import Layer
-from sparsec.options import Options
+from sparsec.options import Options, matches
 from sparsec.passes.graph import values_of
 
 _SHOWN = 5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from sparsec import ir, progress
 from sparsec.costs.choice import asked_format
@@ -16,13 +16,13 @@ from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.images.tiling import Window
 from sparsec.formats.integer.unfolded import Unfolded
 from sparsec.formats.integer.words import WORD
-from sparsec.hardware import Cpu, usable_cores
+from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
-from sparsec.ops import Kernel
 from sparsec.ops.quantised import Grid, IntegerConvolution
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.images.geometry import Geometry, convolution_geometry, geometry_of
+from sparsec.passes.images.geometry import Geometry, convolution_geometry, pool_geometry
+from sparsec.passes.kernel_calls import kernel_call
 from sparsec.passes.quantise_panels import grid_constant
 from sparsec.passes.select_formats import Bids, selection_pass
 from sparsec.passes.shapes import simplified
@@ -65,7 +65,7 @@ class _Lowering:
 
     def __init__(self, graph: Graph, options: Options, cpu: Cpu) -> None:
         self._graph, self._cpu, self._dot = graph, cpu, dot_for(cpu)
-        self._threads = options.threads or usable_cores()
+        self._threads = thread_count(options.threads)
         self._planes: dict[relax.Expr, _Planes] = {}
         self._quantised: dict[tuple[relax.Expr, Grid | None], _Planes] = {}
 
@@ -81,7 +81,9 @@ class _Lowering:
             if result:
                 self._planes[var] = result
                 kernel = planes.from_planes_kernel(ir.dtype_of(result.tensor), self._cpu.lanes)
-                graph.replace(var, self._call(kernel, [*_counts(var), result.tensor, result.grid], var.ty))
+                graph.replace(
+                    var, kernel_call(self._graph, kernel, [*_counts(var), result.tensor, result.grid], var.ty)
+                )
 
     def _convolve(self, var: Var, layer: IntegerConvolution, format: Unfolded) -> _Planes:
         x, *operands = self._graph.arguments(var)
@@ -116,7 +118,7 @@ class _Lowering:
             result_grid := grid_constant(grid),
         ]
         kernel = convolution_kernel(format.product, len(bands.dtypes), finish, self._dot)
-        call = self._call(kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
+        call = kernel_call(self._graph, kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
         return _Planes(self._graph.emit(call, var), result_grid, grid)
 
     def _pool(self, var: Var) -> _Planes | None:
@@ -124,21 +126,20 @@ class _Lowering:
         source = self._planes.get(x)
         if not source or not source.fixed or math.prod(map(int, pool.pool_size)) > _MOST_POOLED:
             return None
-        window, strides, dilations, pads = (
-            [*map(int, sizes)] for sizes in (pool.pool_size, pool.strides, pool.dilation, pool.padding)
-        )
-        geometry = geometry_of(x, var, window, strides, dilations, pads[: len(window)])
+        geometry = pool_geometry(pool, x, var)
         assert geometry.window
         copies = self._unfold(source.tensor, grid_constant(None), geometry, var)
-        call = self._call(unfold.max_pool_kernel(geometry.window), [*geometry.sizes, copies], _plane_type(var, "uint8"))
+        call = kernel_call(
+            self._graph, unfold.max_pool_kernel(geometry.window), [*geometry.sizes, copies], _plane_type(var, "uint8")
+        )
         return _Planes(self._graph.emit(call, var), source.grid, source.fixed)
 
     def _unfold(self, levels: relax.Expr, grid: relax.Expr, geometry: Geometry, reader: Var) -> relax.Expr:
         assert geometry.window
         copies, sizes = unfold.Copies(geometry.window), geometry.sizes
         shape = [simplified(sizes.batch * sizes.channels * copies.count), simplified(copies.pitch(sizes))]
-        call = self._call(
-            unfold.unfold_kernel(geometry.window), [*sizes, levels, grid], relax.TensorType(shape, "uint8")
+        call = kernel_call(
+            self._graph, unfold.unfold_kernel(geometry.window), [*sizes, levels, grid], relax.TensorType(shape, "uint8")
         )
         return self._graph.emit(call, reader)
 
@@ -153,21 +154,13 @@ class _Lowering:
     def _converted(self, image: relax.Expr, dtype: str, grid: Grid | None, reader: Var) -> _Planes:
         held = grid_constant(grid)
         if dtype == "uint8" and grid is None:
-            fit = self._call(planes.fit_grid_kernel(self._dot), [math.prod(ir.shape_of(image)), image], held.ty)
+            fit = kernel_call(
+                self._graph, planes.fit_grid_kernel(self._dot), [math.prod(ir.shape_of(image)), image], held.ty
+            )
             held = self._graph.emit(fit, reader)
         kernel = planes.to_planes_kernel(dtype, self._dot)
-        call = self._call(kernel, [*_counts(image), image, held], _plane_type(image, dtype))
+        call = kernel_call(self._graph, kernel, [*_counts(image), image, held], _plane_type(image, dtype))
         return _Planes(self._graph.emit(call, reader), held, grid)
-
-    def _call(
-        self,
-        kernel: tirx.PrimFunc,
-        arguments: list[relax.Expr | Size],
-        result: relax.Type,
-        layers: tuple[str, ...] = (),
-    ) -> relax.Expr:
-        values = [relax.prim_value(argument) if isinstance(argument, int) else argument for argument in arguments]
-        return ir.call(Kernel(self._graph.add_kernel(kernel), layers), values, result)
 
 
 def _counts(image: relax.Expr) -> tuple[Size, Size]:

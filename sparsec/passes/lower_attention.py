@@ -9,7 +9,7 @@ from sparsec import ir
 from sparsec.hardware import Cpu
 from sparsec.ops.attention import PlacedAttention, TileMask
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.lower_panels import bind_kernel
+from sparsec.passes.kernel_calls import bind_kernel
 from sparsec.passes.shapes import float_tensor, simplified
 from sparsec.schedules.cpu.attention import attention_kernel
 from sparsec.schedules.cpu.attention.chunk import chunk_width

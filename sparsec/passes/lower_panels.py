@@ -5,17 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from sparsec import ir, progress
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
-from sparsec.hardware import Cpu, usable_cores
+from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
-from sparsec.ops import Chain, Kernel, Linear
+from sparsec.ops import Chain, Linear
 from sparsec.ops.panels import FromPanels, InPanels, ToPanels
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.kernel_calls import bind_kernel
 from sparsec.passes.row_calls import with_second_copies
 from sparsec.passes.shapes import simplified
 from sparsec.schedules.cpu.panel_chain import chain_kernel
@@ -45,18 +46,11 @@ def lower_panels(options: Options, cpu: Cpu) -> tvm.transform.Pass:
     return graph_pass("LowerPanels", rewrite)
 
 
-def bind_kernel(
-    graph: Graph, var: Var, kernel: tirx.PrimFunc, arguments: Sequence[relax.Expr | int], layers: tuple[str, ...] = ()
-) -> None:
-    values = [relax.prim_value(argument) if isinstance(argument, int) else argument for argument in arguments]
-    graph.replace(var, ir.call(Kernel(graph.add_kernel(kernel), layers), values, var.ty))
-
-
 def band_edges(layers: Sequence[Linear], tokens: Size, threads: int | None, cpu: Cpu) -> list[int]:
     """Bands that these layers share. A module may be loaded with more threads, so there are always two or more."""
     formats = [layer.format for layer in layers if layer.format]
     work = np.sum([row_work(format, layer.weight) for format, layer in zip(formats, layers, strict=True)], axis=0)
-    workers = max(threads or usable_cores(), 2)
+    workers = max(thread_count(threads), 2)
     panels = math.ceil(tokens / PANEL) if isinstance(tokens, int) else 1
     usual_rows = min(cpu.l2_bytes // (4 * 4 * PANEL * len(layers)), 1024)  # a quarter of L2 for the outputs
     multiple = math.lcm(*(format.row_multiple for format in formats))

@@ -3,19 +3,18 @@
 from tvm import relax
 from tvm.ir.transform import Pass
 
+from sparsec.ir import VIEWS
 from sparsec.passes.remainder import decompositions, indexing, library
 from sparsec.passes.remainder.fuse_loops import fuse_loops
 from sparsec.passes.remainder.rewriter import rewrite_operators
 from sparsec.schedules.cpu.default.library import Library
-
-_VIEWS = ["relax.reshape", "relax.squeeze", "relax.expand_dims", "relax.flatten"]  # free in the backend
 
 
 def remainder_passes(kernels: Library) -> list[Pass]:
     return [
         rewrite_operators("DecomposeOperators", decompositions.RULES, kernels),
         rewrite_operators("CallLibraryKernels", library.RULES | indexing.RULES, kernels),
-        relax.transform.LegalizeOps(skip_ops=_VIEWS),
+        relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in VIEWS]),
         relax.transform.CanonicalizeBindings(),
         fuse_loops(kernels),
         relax.transform.DeadCodeElimination(),

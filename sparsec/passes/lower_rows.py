@@ -7,7 +7,7 @@ from sparsec.formats.rows.base import RowFormat
 from sparsec.hardware import Cpu
 from sparsec.ops import Chain, Linear
 from sparsec.passes.graph import Graph, graph_pass
-from sparsec.passes.lower_panels import bind_kernel
+from sparsec.passes.kernel_calls import bind_kernel
 from sparsec.passes.row_calls import ANY_TOKENS, row_call
 from sparsec.passes.shapes import tokens_of
 from sparsec.schedules.cpu.rows.layer import row_chain

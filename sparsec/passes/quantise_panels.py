@@ -7,10 +7,10 @@ from tvm import relax
 from sparsec import ir
 from sparsec.formats.integer import Integer
 from sparsec.hardware import Cpu
-from sparsec.ops import Kernel
 from sparsec.ops.panels import InPanels
 from sparsec.ops.quantised import Grid, IntegerLinear, Rounding
 from sparsec.passes.graph import Graph, graph_pass
+from sparsec.passes.kernel_calls import kernel_call
 from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.schedules.cpu.integer.panels import lines_for, quantise_kernel
 
@@ -40,6 +40,6 @@ def _quantised(
 ) -> relax.Expr:
     panels, features, width = ir.shape_of(x)
     assert isinstance(features, int)
-    kernel = Kernel(graph.add_kernel(quantise_kernel(rounding.grid is None, gathered, dot_for(cpu))))
+    kernel = quantise_kernel(rounding.grid is None, gathered, dot_for(cpu))
     result = relax.TensorType([panels, lines_for(features), width], "int32")
-    return ir.call(kernel, [tokens, relax.prim_value(features), x, grid_constant(rounding.grid)], result)
+    return kernel_call(graph, kernel, [tokens, features, x, grid_constant(rounding.grid)], result)

@@ -10,7 +10,7 @@ from sparsec import ir
 from sparsec.formats.bands import row_work
 from sparsec.formats.lookup import Lookup
 from sparsec.formats.rows.base import RowFormat
-from sparsec.hardware import Cpu, usable_cores
+from sparsec.hardware import Cpu, thread_count
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, graph_pass
@@ -21,7 +21,7 @@ _MOST_PANELS_A_THREAD = 8  # with more, the threads are level whatever the bands
 
 
 def report_balance(options: Options, cpu: Cpu) -> tvm.transform.Pass:
-    threads = options.threads or usable_cores()
+    threads = thread_count(options.threads)
 
     def rewrite(graph: Graph) -> None:
         for var in graph if threads > 1 else ():

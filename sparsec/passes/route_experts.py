@@ -15,8 +15,9 @@ from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.formats.lookup import Lookup
-from sparsec.ops import Chain, Kernel, Layer, Linear
+from sparsec.ops import Chain, Layer, Linear
 from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.kernel_calls import kernel_call
 from sparsec.passes.shapes import (
     features_of,
     float_tensor,
@@ -121,7 +122,7 @@ def _route(graph: Graph, expert: _Expert) -> None:
     place, tokens = expert.product, tokens_of(expert.product)
 
     def call(kernel: tirx.PrimFunc, tensors: Sequence[relax.Expr], result: relax.Type) -> relax.Call:
-        return ir.call(Kernel(graph.add_kernel(kernel)), [relax.prim_value(tokens), *tensors], result)
+        return kernel_call(graph, kernel, [tokens, *tensors], result)
 
     ranks = graph.emit(call(routing.rank_tokens(), [expert.gate], relax.TensorType([tokens + 1], "int64")), place)
     count = graph.measure(

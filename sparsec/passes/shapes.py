@@ -7,10 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from sparsec.ir import Size, dtype_of, shape_of
+from sparsec.ir import VIEWS, Size, dtype_of, shape_of
 from sparsec.passes.graph import Graph, Var
-
-_VIEWS = ("reshape", "squeeze", "expand_dims", "flatten")
 
 
 def simplified(size: Size) -> Size:
@@ -48,7 +46,7 @@ def features_of(tensor: relax.Expr) -> int | None:
 
 def is_view(graph: Graph, var: relax.Expr) -> bool:
     """The same values in the same order, under another shape."""
-    return graph.operator(var) in _VIEWS
+    return graph.operator(var) in VIEWS
 
 
 def only_regroups_tokens(graph: Graph, var: relax.Expr) -> bool:

@@ -10,6 +10,7 @@ from sparsec.costs.choice import choose
 from sparsec.costs.cost_model import predict_seconds
 from sparsec.costs.linear import USUAL_TOKENS
 from sparsec.costs.work import stored_bytes
+from sparsec.epilogues.step import step_constants
 from sparsec.errors import OptionError
 from sparsec.formats.lookup import LOOKUPS, Lookup
 from sparsec.formats.narrow import VALUE_BYTES, narrowed
@@ -18,9 +19,8 @@ from sparsec.offers import Offer
 from sparsec.ops import Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.lower_panels import bind_kernel
+from sparsec.passes.kernel_calls import bind_kernel
 from sparsec.passes.shapes import is_float_tensor, is_view, same_shape, tokens_of
-from sparsec.schedules.cpu.rows.layer import step_constants
 from sparsec.schedules.cpu.rows.sparse_input import lookup_layer, sparse_matmul
 
 _USUAL_ENTRIES = 100  # in a row of the input

@@ -13,12 +13,12 @@ import onnx
 import onnxruntime
 
 from sparsec.errors import OptionError, SparsecWarning
+from sparsec.verify.reference import PORTABLE_IR_VERSION
 
 _TURN_SECONDS = 0.1
 _UNSTEADY = 1.6  # the median over the fastest
 _UNSTEADY_FROM_SECONDS = 1e-3  # shorter calls vary that much on a quiet machine too
 _ERRORS_ONLY = 3
-_PORTABLE_IR_VERSION = 10
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def onnxruntime_session(
         if "IR version" not in str(error):
             raise
     older = onnx.load_from_string(given) if isinstance(given, bytes) else onnx.load(given)
-    older.ir_version = _PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
+    older.ir_version = PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
     return onnxruntime.InferenceSession(older.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 

@@ -16,7 +16,7 @@ from sparsec.costs.choice import asked_format, choose, eligible
 from sparsec.errors import SparsecWarning
 from sparsec.formats.lookup import Lookup
 from sparsec.hardware import Cpu, Gpu
-from sparsec.offers import Offer, family_of
+from sparsec.offers import Offer
 from sparsec.ops import Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
@@ -113,7 +113,7 @@ class _Tuner:
     def _contenders(self, layer: Layer) -> list[Offer]:
         """Dense comes second, so that even a short budget compares the prediction with it."""
         first, *others = sorted(eligible(layer, layer.offers, self._options), key=lambda offer: offer.cost)
-        dense = [offer for offer in others if family_of(offer.format.name) == "dense"][:1]
+        dense = [offer for offer in others if offer.is_dense][:1]
         hopeful = [offer for offer in others if offer.cost <= _HOPELESS * first.cost and offer not in dense]
         return [first, *dense, *hopeful][:_MOST_CONTENDERS]
 

@@ -13,7 +13,7 @@ from sparsec.frontend.source import Source
 
 Feeds = Mapping[str, np.ndarray]
 
-_PORTABLE_IR_VERSION = 10
+PORTABLE_IR_VERSION = 10
 # Without VNNI, onnxruntime's kernels for these lose the sums that pass 16 bits, unless it is told to take care.
 _SATURATING = (
     "MatMulInteger",
@@ -47,7 +47,7 @@ class Reference:
             except Exception as error:
                 if "IR version" not in str(error):
                     raise
-                patch.ir_version = _PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
+                patch.ir_version = PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
                 self._session = _session(source, patch)
         except Exception as error:  # onnxruntime's errors have no common base
             raise Unavailable(f"onnxruntime cannot load the model: {_brief(error)}") from error

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import onnx
 
-from sparsec.frontend.reading.order import subgraphs
+from sparsec.frontend.reading.order import all_nodes
 from sparsec.frontend.source import Port, Source
 
 _SAME_SHAPE = {"Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Dropout"}
@@ -28,13 +28,6 @@ _TABLES = {
     ("RotaryEmbedding", 1): 2,
     ("RotaryEmbedding", 3): 1,
 }
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from all_nodes(graph.node)
 
 
 class Uses:

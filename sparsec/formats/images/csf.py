@@ -8,6 +8,7 @@ import numpy as np
 
 from sparsec.formats.format import Arrays, Format
 from sparsec.formats.images.tiling import Tiling
+from sparsec.formats.tiled import ranks
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -106,8 +107,7 @@ class Csf(Format):
         slices = _in_groups(np.argsort(-counts, kind="stable"), self.height)
         members, lengths = slices.ravel(), counts[slices[:, 0]]
         member, column = np.nonzero(used[members])
-        firsts = np.cumsum(counts[members]) - counts[members]
-        steps = (np.cumsum(lengths) - lengths)[member // self.height] + np.arange(len(member)) - firsts[member]
+        steps = (np.cumsum(lengths) - lengths)[member // self.height] + ranks(counts[members])
         places = steps * self.height + member % self.height
         stored = np.zeros(lengths.sum() * self.height, np.uint16)
         values = np.zeros((len(stored), self.block), np.float32)

@@ -12,6 +12,7 @@ where the others add to them. A slice that is short of rows names its first one 
 import numpy as np
 
 from sparsec.formats.integer.words import WORD, Words
+from sparsec.formats.tiled import ranks
 
 CELLS_PER_INPUT = 16  # of a panel of activations: a byte for each of 64 tokens
 
@@ -43,7 +44,7 @@ def pack_cells(words: Words, shape: tuple[int, int], tile: int, height: int, eve
 
     order = np.argsort(runs, kind="stable")
     runs = runs[order]
-    turn = np.arange(len(runs)) - (np.cumsum(lengths) - lengths.ravel())[runs]
+    turn = ranks(lengths.ravel())
     rank = np.argsort(by_length, axis=1).ravel()[runs]
     at, member = starts[runs // rows, 1 + rank // height] + head + step * turn, rank % height
     cells[at + member] = words.values.view(np.int32)[order, 0]

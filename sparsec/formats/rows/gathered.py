@@ -8,6 +8,7 @@ import scipy.sparse
 
 from sparsec.formats.rows.base import Named, RowFormat, sparse_bands, starts_of
 from sparsec.formats.rows.columns import Csc
+from sparsec.formats.tiled import ranks
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -86,7 +87,7 @@ def _pack_band(band: scipy.sparse.csr_array) -> tuple[np.ndarray, np.ndarray, np
     steps = lengths[order[::SLICE]]
     slice_of, lane_of = np.divmod(np.argsort(order), SLICE)
     first_slot = (np.cumsum(steps) - steps)[slice_of] * SLICE + lane_of
-    slots = np.repeat(first_slot - (np.cumsum(lengths) - lengths) * SLICE, lengths) + np.arange(band.nnz) * SLICE
+    slots = np.repeat(first_slot, lengths) + ranks(lengths) * SLICE
     columns = np.full(steps.sum() * SLICE, band.shape[1], _column_type(band.shape[1]))
     values = np.zeros(len(columns), np.float32)
     columns[slots], values[slots] = band.indices, band.data
@@ -100,5 +101,4 @@ def _pieces(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     longest = max(min(np.sort(lengths)[-SLICE] * 5 // 4, -(-lengths.sum() // SLICE)), lengths.max() // (4 * SLICE))
     counts = -(-lengths // max(longest, _SHORTEST_PIECE))
     rows = np.repeat(np.arange(len(lengths)), counts)
-    within = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
-    return rows, (lengths[rows] + within) // counts[rows]
+    return rows, (lengths[rows] + ranks(counts)) // counts[rows]

@@ -24,13 +24,9 @@ _ACTIVATIONS_WITH_FACTORS = {
 }
 
 
-def _plus(node: Node, value: Value, index: int) -> Value:
-    return node.graph.apply("add", value, node.value(index)) if node.has(index) else value
-
-
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def gelu(node: Node) -> Value:
-    return node.graph.apply("nn.gelu_tanh" if node.type == "FastGelu" else "nn.gelu", _plus(node, node.value(0), 1))
+    return node.graph.apply("nn.gelu_tanh" if node.type == "FastGelu" else "nn.gelu", node.plus(node.value(0), 1))
 
 
 @operator("QuickGelu", domain=MICROSOFT)
@@ -41,13 +37,13 @@ def quick_gelu(node: Node) -> Value:
 @operator("BiasSplitGelu", domain=MICROSOFT)
 def bias_split_gelu(node: Node) -> Value:
     graph, half = node.graph, node.shape(0)[-1] // 2
-    value, gate = pieces(graph, _plus(node, node.value(0), 1), node.rank(0) - 1, [half, half])
+    value, gate = pieces(graph, node.plus(node.value(0), 1), node.rank(0) - 1, [half, half])
     return graph.apply("multiply", value, graph.apply("nn.gelu", gate))
 
 
 @operator("BiasAdd", domain=MICROSOFT)
 def bias_add(node: Node) -> Value:
-    return _plus(node, _plus(node, node.value(0), 1), 2)
+    return node.plus(node.plus(node.value(0), 1), 2)
 
 
 @operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
@@ -63,7 +59,7 @@ def fused_matmul(node: Node) -> Value:
 
 @operator("GemmFastGelu", domain=MICROSOFT)
 def gemm_fast_gelu(node: Node) -> Value:
-    return node.graph.apply("nn.gelu_tanh", _plus(node, multiply(node, node.value(0), node.value(1)), 2))
+    return node.graph.apply("nn.gelu_tanh", node.plus(multiply(node, node.value(0), node.value(1)), 2))
 
 
 @operator("FusedGemm", domain=MICROSOFT)
@@ -74,7 +70,7 @@ def fused_gemm(node: Node) -> Value:
 
 @operator("FusedConv", domain=MICROSOFT)
 def fused_conv(node: Node) -> Value:
-    return _activated(node, _plus(node, conv(node), 3), node.attribute("activation_params", []))
+    return _activated(node, node.plus(conv(node), 3), node.attribute("activation_params", []))
 
 
 def _activated(node: Node, value: Value, factors: Sequence[float]) -> Value:
@@ -99,7 +95,7 @@ def skip_layer_normalization(node: Node) -> Value:
     if node.wants(1) or node.wants(2):
         raise UnsupportedError("asks for the statistics that only training needs")
     simplified = "Simplified" in node.type
-    total = _plus(node, _plus(node, node.value(0), 3 if simplified else 4), 1)
+    total = node.plus(node.plus(node.value(0), 3 if simplified else 4), 1)
     if simplified:
         return rms_norm(graph, total, node.value(2), axis, epsilon), None, None, total
     return layer_norm(graph, total, node.value(2), node.optional(3), axis, epsilon), None, None, total

@@ -17,9 +17,7 @@ from sparsec.ir import Size
 
 @operator("Attention", domain=MICROSOFT)
 def attention(node: Node) -> Value:
-    projected = multiply(node, node.value(0), node.value(1))
-    if node.has(2):
-        projected = node.graph.apply("add", projected, node.value(2))
+    projected = node.plus(multiply(node, node.value(0), node.value(1)), 2)
     return attend_projected(node, projected, node.optional(3), node.optional(4), node.optional(5))
 
 

@@ -33,8 +33,7 @@ def matmul_n_bits(node: Node) -> Value:
     else:  # blocks that are scattered, or zero-points between the levels: no narrow kernel has either
         middle = np.broadcast_to(zero, scale.shape)[:, groups].astype(np.float32)
         weight = ((stored - middle) * scale[:, groups]).T
-    result = multiply(node, node.value(0), weight, (0, 1))
-    return node.graph.apply("add", result, node.value(5)) if node.has(5) else result
+    return node.plus(multiply(node, node.value(0), weight, (0, 1)), 5)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)

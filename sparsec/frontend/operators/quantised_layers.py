@@ -118,17 +118,17 @@ def _times(node: Node, scale: Value, other: Value) -> Value:
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_integer_to_float(node: Node) -> Value:
-    return _biased(node, _rescaled_sums(node, *given(node, 0, 2, 4), weight=(1, 3, 5)), 6)
+    return node.plus(_rescaled_sums(node, *given(node, 0, 2, 4), weight=(1, 3, 5)), 6)
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantize_matmul(node: Node) -> Value:
-    return _biased(node, _rescaled_sums(node, *quantised_dynamically(node.value(0)), weight=(1, 2, 3)), 4)
+    return node.plus(_rescaled_sums(node, *quantised_dynamically(node.value(0)), weight=(1, 2, 3)), 4)
 
 
 @operator("QAttention", domain=MICROSOFT)
 def quantised_attention(node: Node) -> Value:
-    projected = _biased(node, _rescaled_sums(node, *given(node, 0, 3, 6), weight=(1, 4, 7)), 2)
+    projected = node.plus(_rescaled_sums(node, *given(node, 0, 3, 6), weight=(1, 4, 7)), 2)
     return attend_projected(node, projected, node.optional(5), node.optional(8))
 
 
@@ -139,7 +139,3 @@ def _rescaled_sums(node: Node, levels: Value, scale: Value, zero: Value, *, weig
     scale = _times(node, scale, node.value(weight[1]))
     result = sums.times(scale)
     return node.graph.apply("multiply", sums, scale) if result is None else result
-
-
-def _biased(node: Node, result: Value, index: int) -> Value:
-    return node.graph.apply("add", result, node.value(index)) if node.has(index) else result

@@ -1,7 +1,7 @@
 """Put nodes in an order that can run."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
@@ -60,3 +60,10 @@ def _cycle(needs: list[set[int]]) -> list[int]:
         walk[index] = len(walk)
         index = min(needs[index])
     return list(walk)[walk[index] :]
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)

@@ -29,7 +29,7 @@ class Geometry:
     usual_output: Pair
 
 
-def geometry_of(
+def _geometry(
     x: relax.Expr,
     y: relax.Expr,
     window: Sequence[int],
@@ -50,7 +50,14 @@ def geometry_of(
 
 
 def convolution_geometry(layer: Convolution, x: relax.Expr, y: relax.Expr) -> Geometry:
-    return geometry_of(x, y, layer.window, layer.strides, layer.dilations, leading_pads(layer, x, y))
+    return _geometry(x, y, layer.window, layer.strides, layer.dilations, leading_pads(layer, x, y))
+
+
+def pool_geometry(pool: tvm.ir.Attrs, x: relax.Expr, y: relax.Expr) -> Geometry:
+    window, strides, dilations, pads = (
+        [int(size) for size in sizes] for sizes in (pool.pool_size, pool.strides, pool.dilation, pool.padding)
+    )
+    return _geometry(x, y, window, strides, dilations, pads[: len(window)])
 
 
 def leading_pads(layer: Convolution, x: relax.Expr, y: relax.Expr) -> list[Size]:

@@ -13,13 +13,19 @@ from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.images.csf import Csf
 from sparsec.formats.images.direct import Depthwise, Direct
 from sparsec.formats.images.paired import PairedRows
-from sparsec.hardware import Cpu, usable_cores
+from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
 from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.images.geometry import POOLS, Geometry, convolution_geometry, geometry_of, leading_pads
-from sparsec.passes.lower_panels import bind_kernel
+from sparsec.passes.images.geometry import (
+    POOLS,
+    Geometry,
+    convolution_geometry,
+    leading_pads,
+    pool_geometry,
+)
+from sparsec.passes.kernel_calls import bind_kernel
 from sparsec.passes.shapes import is_float_tensor
 from sparsec.schedules.cpu.images.convolution import convolution_kernel
 from sparsec.schedules.cpu.images.direct import direct_kernel
@@ -48,7 +54,7 @@ def lower_images(options: Options, cpu: Cpu) -> tvm.transform.Pass:
 def band_edges(layer: Convolution, tiles: int, usual_rows: int, threads: int | None) -> list[int]:
     """No band crosses a group. Each band stages the pixels again, so there are several only where threads need them."""
     assert layer.format
-    workers = threads or usable_cores()
+    workers = thread_count(threads)
     tasks = tiles * layer.groups
     shares = 1 if tasks >= _TILES_TO_BALANCE * workers else workers // math.gcd(workers, tasks)
     work, rows = row_work(layer.format, layer.weight), layer.weight.shape[0]
@@ -87,12 +93,9 @@ def _convolution(
 def _lower_pool(graph: Graph, var: Var, cpu: Cpu) -> None:
     """A window that is too large to unroll is left to the default schedule."""
     (x,), pool = graph.arguments(var), graph.attributes(var)
-    window, strides, dilations, pads = (
-        [int(size) for size in sizes] for sizes in (pool.pool_size, pool.strides, pool.dilation, pool.padding)
-    )
-    geometry = geometry_of(x, var, window, strides, dilations, pads[: len(window)])
+    geometry = pool_geometry(pool, x, var)
     if geometry.window and can_slide(geometry.window) and not pool.ceil_mode:
-        mean = "padded_mean" if pool.count_include_pad or not any(pads) else "mean"
+        mean = "padded_mean" if pool.count_include_pad or not any(map(int, pool.padding)) else "mean"
         kind, steps = "max" if "max" in str(graph.operator(var)) else mean, Steps.of(())
         kernel = stencil_kernel(_stencil(kind, geometry, cpu), steps)
         bind_kernel(graph, var, kernel, [*geometry.sizes, x, ir.constant(steps.constants())])

@@ -8,7 +8,6 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir
-from sparsec.backend.host import VIEWS
 from sparsec.compiler import Plan
 from sparsec.hardware import Cpu, Gpu
 from sparsec.ops import Layer
@@ -84,7 +83,7 @@ def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     planned = _Sized(plan.ir_module["main"], [shapes[port.name] for port in plan.source.inputs])
     seconds = flops / rates.flops + softmax_values / rates.exponentials
     for call, repeats in planned.calls():
-        if not ir.spec_of(call, Layer) and ir.operator_name(call) not in VIEWS:
+        if not ir.spec_of(call, Layer) and ir.operator_name(call) not in ir.VIEWS:
             seconds += repeats * (planned.bytes_moved(call) / rates.bytes + 1 / rates.kernels)
     return Work(layers, flops, seconds)
 

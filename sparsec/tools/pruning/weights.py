@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import onnx
 
 from sparsec.errors import OptionError
 from sparsec.frontend.source import Source
+from sparsec.options import matches
 
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention")
 _CONVOLUTIONS = ("Conv", "FusedConv")
@@ -88,14 +88,14 @@ def reasons_to_skip(weights: Sequence[Weight], include: Sequence[str], exclude: 
     """For each weight, why it is left alone, or None if it is to be pruned."""
     names = [name for weight in weights for name in (weight.name, weight.view.tensor)]
     for pattern in (*include, *exclude):
-        if not any(_matches(name, pattern) for name in names):
+        if not any(matches(name, pattern) for name in names):
             inside = [f"*{pattern}*"] if any(pattern in name for name in names) else []
             near = inside or difflib.get_close_matches(pattern, names, 1)
             hint = f"did you mean {near[0]!r}?" if near else f"the first is {names[0]!r}"
             raise OptionError(f"{pattern!r} matches no layer; {hint}")
 
     def named(weight: Weight, patterns: Sequence[str]) -> bool:
-        return any(_matches(name, pattern) for name in (weight.name, weight.view.tensor) for pattern in patterns)
+        return any(matches(name, pattern) for name in (weight.name, weight.view.tensor) for pattern in patterns)
 
     def reason(weight: Weight) -> str | None:
         if named(weight, exclude):
@@ -105,10 +105,6 @@ def reasons_to_skip(weights: Sequence[Weight], include: Sequence[str], exclude: 
         return weight.protection
 
     return [reason(weight) for weight in weights]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

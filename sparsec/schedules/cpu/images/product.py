@@ -13,6 +13,7 @@ from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.images.results import Results
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE
+from sparsec.schedules.cpu.products.tile import most_vectors
 from sparsec.schedules.tir import (
     Expr,
     Pointer,
@@ -39,7 +40,7 @@ _VALUES_AHEAD = 256
 def register_groups(format: Csf, cpu: Cpu) -> list[range]:
     """The tile's vectors, in near-equal groups whose sums fit the registers."""
     vectors, rows = format.tiling.vectors, format.block * format.height
-    most = max((cpu.registers - 1) // (rows + (format.block > 1)), 1)
+    most = most_vectors(cpu, rows, format.block)
     count = -(-vectors // most)
     return [range(vectors * group // count, vectors * (group + 1) // count) for group in range(count)]
 

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from sparsec.epilogues import Step
+from sparsec.epilogues.step import step_constants
 from sparsec.formats.format import Arrays
 from sparsec.formats.narrow import narrowed
 from sparsec.formats.rows.base import RowFormat
@@ -71,10 +72,6 @@ def row_chain(steps: Sequence[Step], features: int, cpu: Cpu) -> tuple[tirx.Prim
             epilogue.finish_band(x + token * features, y, token, index(0), index(features))
             epilogue.finish_row(y, token)
     return kernel.built, step_constants(steps)
-
-
-def step_constants(steps: Sequence[Step]) -> list[np.ndarray]:
-    return [np.asarray(constant, np.float32) for step in steps for constant in step.constants]
 
 
 def _kernel(
