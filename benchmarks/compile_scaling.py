@@ -49,7 +49,7 @@ def measure(path: Path, verify: bool) -> tuple[float, float, float]:
     """Seconds on the clock, seconds of processor time, and the peak of resident megabytes."""
     script = f"import sparsec, sys; sparsec.compile(sys.argv[1], verify={verify})"
     seconds, usage = compile_afresh(path, "-c", script, path)
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
+    return seconds, usage.ru_utime + usage.ru_stime, 1024 * usage.ru_maxrss / 1e6
 
 
 def main() -> None:
