@@ -12,7 +12,7 @@ import onnx
 from harness import machine
 
 import sparsec
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.tools.timing import onnxruntime_session, time_interleaved
 from sparsec.verify import verify
 

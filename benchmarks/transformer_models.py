@@ -14,7 +14,7 @@ from harness import Table, compare, model_arguments, model_file
 from onnx import helper, numpy_helper
 
 import sparsec
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 
 
 @dataclass(frozen=True)

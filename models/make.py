@@ -9,7 +9,7 @@ from pathlib import Path
 
 from catalogue import RECIPES, Recipe
 
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.tools.output import drafting
 from sparsec.tools.prune import prune
 from sparsec.tools.pruning.weights import find_weights

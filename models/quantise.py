@@ -12,7 +12,7 @@ from catalogue import RECIPES
 from make import dense_file, layers_to_prune, pruned_file
 from onnxruntime import quantization
 
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.tools.output import drafting
 
 NOISE_IMAGES = 4

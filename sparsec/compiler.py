@@ -11,11 +11,11 @@ import tvm
 
 from sparsec import backend, progress
 from sparsec.errors import SparsecWarning
-from sparsec.frontend import source as onnx_file
-from sparsec.frontend.importer import import_model
-from sparsec.frontend.plain_layers import plain_layers
-from sparsec.frontend.read import Model, read_model
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx import source as onnx_file
+from sparsec.frontend.onnx.importer import import_model
+from sparsec.frontend.onnx.plain_layers import plain_layers
+from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.onnx.source import Source
 from sparsec.hardware import Cpu, Gpu, host_triple
 from sparsec.options import Options
 from sparsec.passes import pipeline

@@ -18,6 +18,18 @@ from tests.graphs import Graph, onnxruntime_outputs
 ROOT = Path(__file__).resolve().parent.parent
 FEATURES = 48
 VOCABULARY = 50
+# These pin libraries to the host's instructions, which an emulated processor may lack.
+HOST_PROCESSOR_SETTINGS = (
+    "OPENBLAS_",
+    "GOTO",
+    "BLIS_",
+    "MKL_",
+    "NPY_",
+    "ATEN_CPU_",
+    "ONEDNN_",
+    "DNNL_",
+    "GLIBC_TUNABLES",
+)
 
 
 @cache
@@ -60,7 +72,11 @@ def environment(**variables) -> dict[str, str]:
 def run_python(script, *arguments, launcher=(), status=0, **variables) -> str:
     """What a fresh interpreter prints."""
     command = [*launcher, sys.executable, "-c", textwrap.dedent(script), *arguments]
-    return run_program(*command, status=status, env=environment(**variables)).stdout
+    settings = environment(**variables)
+    if launcher:
+        settings = {name: value for name, value in settings.items() if not name.startswith(HOST_PROCESSOR_SETTINGS)}
+        settings["OPENBLAS_NUM_THREADS"] = "1"
+    return run_program(*command, status=status, env=settings).stdout
 
 
 def build_c_program(source: Path, folder: Path, triple: str, *flags) -> Path:

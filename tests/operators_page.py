@@ -7,10 +7,10 @@ from pathlib import Path
 import onnx
 
 from sparsec.errors import SparsecError
-from sparsec.frontend.importer import import_model
-from sparsec.frontend.read import read_model
-from sparsec.frontend.reading.flatten import domain_of
-from sparsec.frontend.registry import converters
+from sparsec.frontend.onnx.importer import import_model
+from sparsec.frontend.onnx.read import read_model
+from sparsec.frontend.onnx.reading.flatten import domain_of
+from sparsec.frontend.onnx.registry import converters
 from sparsec.options import Options
 from tests.node_cases import all_cases
 

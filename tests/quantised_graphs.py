@@ -3,7 +3,7 @@
 import numpy as np
 
 import sparsec
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.verify.reference import Reference
 from tests.graphs import Graph
 

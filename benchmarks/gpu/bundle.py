@@ -20,7 +20,7 @@ from benchmarks.gpu.device.cases import EPSILON, patterns_for
 from benchmarks.gpu.trials import build_trial
 from sparsec import hardware
 from sparsec.epilogues import Norm
-from sparsec.formats.gpu import Blocks, GpuFormat, TwoOfFour, gpu_formats
+from sparsec.formats.cuda import Blocks, GpuFormat, TwoOfFour, gpu_formats
 from sparsec.schedules.cuda.layer import schedules_for
 from tests.cuda import models
 from tests.graphs import onnxruntime_outputs
@@ -36,7 +36,7 @@ CASES: tuple[Case, ...] = (
     ((3072, 768), (1, 16, 128, 1024), "timed"),
 )
 _PACKAGE = Path(sparsec.__file__).parent
-_NEEDED = ("__init__.py", "errors.py", "hardware.py", "runtime/*.py", "sparsity/matrix.py", "formats/gpu/*.py")
+_NEEDED = ("__init__.py", "errors.py", "hardware.py", "runtime/*.py", "sparsity/matrix.py", "formats/cuda/*.py")
 
 
 def all_formats() -> list[GpuFormat]:

@@ -16,7 +16,7 @@ from scipy.optimize import nnls
 from benchmarks.gpu.device.summary import RESULTS_VERSION, is_failure
 from sparsec.costs.gpu import PRICES
 from sparsec.costs.gpu_work import Problem, count_work, unit_of
-from sparsec.formats.gpu import Load, gpu_formats
+from sparsec.formats.cuda import Load, gpu_formats
 from sparsec.schedules.cuda.layer import schedules_for
 
 _PULL = 0.01  # towards the present prices, which settles those that the results say nothing about

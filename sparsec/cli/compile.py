@@ -55,7 +55,7 @@ def compile(
     start = time.perf_counter()
     with terminal.showing_progress():
         from sparsec.compiler import compile_model
-        from sparsec.frontend.read import read_model
+        from sparsec.frontend.onnx.read import read_model
         from sparsec.tools.analyze import Analysis, analyze_plan
         from sparsec.tools.report import write_csv, write_page
 

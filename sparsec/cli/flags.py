@@ -11,7 +11,7 @@ from sparsec.errors import OptionError
 from sparsec.runtime.input_files import read_inputs
 
 if TYPE_CHECKING:
-    from sparsec.frontend.source import Source
+    from sparsec.frontend.onnx.source import Source
 
 _SHAPES = 'Fix dynamic sizes: "input_ids:1x128,attention_mask:1x128".'
 
@@ -109,6 +109,6 @@ def read_source_inputs(files: Sequence[str] | None, source: "Source") -> dict[st
 
 
 def read_model_inputs(files: Sequence[str] | None, model: Path) -> dict[str, Any] | None:
-    from sparsec.frontend.read import read_model
+    from sparsec.frontend.onnx.read import read_model
 
     return read_source_inputs(files, read_model(model)) if files else None

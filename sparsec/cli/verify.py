@@ -7,7 +7,7 @@ from sparsec.runtime.module import Module, load
 from sparsec.tools import words
 
 if TYPE_CHECKING:
-    from sparsec.frontend.source import Source
+    from sparsec.frontend.onnx.source import Source
     from sparsec.verify import Report
 
 
@@ -27,7 +27,7 @@ def verify(
     Example:
       sparsec verify model.onnx model.sparsec --inputs in.npz
     """
-    from sparsec.frontend.read import read_model
+    from sparsec.frontend.onnx.read import read_model
     from sparsec.verify import verify
 
     def rebuild(part: "Source") -> Module:

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from sparsec.formats.images.csf import Csf
-from sparsec.formats.images.direct import Depthwise, Direct
-from sparsec.formats.images.paired import TERMS, PairedRows
-from sparsec.formats.images.tiling import Pair, Tiling, Window
+from sparsec.formats.convolution.csf import Csf
+from sparsec.formats.convolution.direct import Depthwise, Direct
+from sparsec.formats.convolution.paired import TERMS, PairedRows
+from sparsec.formats.convolution.tiling import Pair, Tiling, Window
 from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import Cpu
 from sparsec.offers import Offer
-from sparsec.schedules.cpu.images.product import register_groups
-from sparsec.schedules.cpu.images.stencil import can_slide
+from sparsec.schedules.cpu.convolution.product import register_groups
+from sparsec.schedules.cpu.convolution.stencil import can_slide
 from sparsec.sparsity.pattern import Pattern
 
 _CYCLES_PER_SECOND = 3.2e9

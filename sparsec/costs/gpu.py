@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 
 from sparsec.costs.gpu_work import Problem, count_work, unit_of
 from sparsec.formats import Format
-from sparsec.formats.gpu import GpuFormat, Load, gpu_formats
+from sparsec.formats.cuda import GpuFormat, Load, gpu_formats
 from sparsec.hardware import Gpu
 from sparsec.offers import Offer
 from sparsec.ops import Convolution, Layer

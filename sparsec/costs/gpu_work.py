@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from sparsec.formats.gpu import Blocks, Csr, Load, TwoOfFour
-from sparsec.formats.gpu.csr import SEGMENTS
-from sparsec.formats.gpu.dense import CHUNK_BYTES
+from sparsec.formats.cuda import Blocks, Csr, Load, TwoOfFour
+from sparsec.formats.cuda.csr import SEGMENTS
+from sparsec.formats.cuda.dense import CHUNK_BYTES
 from sparsec.schedules.cuda import direct, warp_rows
 from sparsec.schedules.cuda.csr import Subwarps
 from sparsec.schedules.cuda.schedule import Schedule

@@ -5,8 +5,8 @@ from dataclasses import replace
 from sparsec.costs.choice import asked_format
 from sparsec.costs.cost_model import predict_seconds
 from sparsec.costs.linear import SINGLE_CALLS, Demand, linear_offers
+from sparsec.formats.few_tokens.columns import DenseColumns
 from sparsec.formats.integer.grouped import grouped_format
-from sparsec.formats.rows.columns import DenseColumns
 from sparsec.hardware import Cpu, thread_count
 from sparsec.offers import Offer
 from sparsec.ops import Linear

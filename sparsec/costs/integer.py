@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsec.costs.choice import asked_format
 from sparsec.costs.linear import SINGLE_CALLS, Demand, linear_offers
-from sparsec.formats.images.tiling import Window
+from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.integer import Integer, IntegerBlocks, IntegerDense
 from sparsec.formats.integer.unfolded import Lines, Unfolded
 from sparsec.hardware import Cpu

@@ -9,10 +9,10 @@ from sparsec.costs.choice import asked_format
 from sparsec.costs.cost_model import predict_seconds
 from sparsec.costs.work import stored_bytes
 from sparsec.formats import Format, cpu_formats, row_formats
+from sparsec.formats.few_tokens.gathered import Switched
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.formats.register_tiles import RegisterTiles
-from sparsec.formats.rows.gathered import Switched
 from sparsec.hardware import Cpu, thread_count
 from sparsec.offers import Offer, SecondCopy
 from sparsec.ops import Linear

@@ -10,22 +10,22 @@ from sparsec.formats import Format
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
+from sparsec.formats.few_tokens.base import RowFormat, padded_rows
+from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc
+from sparsec.formats.few_tokens.gathered import Gathered, Switched
 from sparsec.formats.hyb import Hyb
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.lookup import DenseLookup, Lookup
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
-from sparsec.formats.rows.base import RowFormat, padded_rows
-from sparsec.formats.rows.columns import BitmaskColumns, Csc
-from sparsec.formats.rows.gathered import Gathered, Switched
 from sparsec.formats.sliced import Sliced
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK
+from sparsec.schedules.cpu.few_tokens.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
 from sparsec.schedules.cpu.panels import LINE, PANEL, granule
 from sparsec.schedules.cpu.products.interleaved import rows_together
 from sparsec.schedules.cpu.products.sliced import CHAINS, bundle_of
 from sparsec.schedules.cpu.products.tile import most_vectors
-from sparsec.schedules.cpu.rows.layer import TOKEN_BLOCK
-from sparsec.schedules.cpu.rows.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
 from sparsec.sparsity.pattern import Pattern
 
 Work = Mapping[str, float]

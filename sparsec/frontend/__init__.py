@@ -1,1 +1,1 @@
-"""Read, check and normalise an ONNX file, and import it into Relax."""
+"""Bring a model into plain Relax, from wherever it was written."""

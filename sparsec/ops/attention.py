@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sparsec.ops.quantised import ScoreGrids
+from sparsec.ops.quantised import ScoreQuantisation
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Attention:
     scale: float
     masked: bool
     zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
-    grids: ScoreGrids = field(default_factory=ScoreGrids)
+    grids: ScoreQuantisation = field(default_factory=ScoreQuantisation)
 
     @property
     def operands(self) -> tuple[Heads, Heads, Heads]:

@@ -9,36 +9,36 @@ from sparsec.hardware import Cpu, Gpu
 from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.passes.assign_layouts import assign_layouts
-from sparsec.passes.attention import fuse_attention
-from sparsec.passes.check_formats import check_formats
-from sparsec.passes.cuda.keep_halves import keep_halves
-from sparsec.passes.cuda.lower import lower_for_gpu
-from sparsec.passes.cuda.select import select_gpu_formats
-from sparsec.passes.dead import remove_dead
-from sparsec.passes.detect_sparsity import detect_sparsity
-from sparsec.passes.expand_roundings import expand_roundings
-from sparsec.passes.find_integer_layers import find_integer_layers
-from sparsec.passes.fuse_epilogues import fuse_epilogues
+from sparsec.passes.fuse.attention import fuse_attention
+from sparsec.passes.fuse.epilogues import fuse_epilogues
+from sparsec.passes.fuse.experts import route_experts
+from sparsec.passes.fuse.siblings import merge_siblings
 from sparsec.passes.graph import values_of
-from sparsec.passes.images.channels import remove_channels
-from sparsec.passes.images.lower import lower_images
-from sparsec.passes.images.select import select_convolutions
-from sparsec.passes.images.simplify import simplify_convolutions
-from sparsec.passes.integer_images import lower_integer_convolutions, select_integer_convolutions
-from sparsec.passes.lower_attention import lower_attention
-from sparsec.passes.lower_panels import lower_panels
-from sparsec.passes.lower_remainder import remainder_passes
-from sparsec.passes.lower_rows import lower_rows
-from sparsec.passes.merge_siblings import merge_siblings
-from sparsec.passes.move_roundings import move_roundings
-from sparsec.passes.narrow_tables import narrow_tables
-from sparsec.passes.narrow_weights import narrow_weights
-from sparsec.passes.quantise_panels import quantise_panels
-from sparsec.passes.report_balance import report_balance
-from sparsec.passes.route_experts import route_experts
-from sparsec.passes.select_formats import select_formats
-from sparsec.passes.sparse_inputs import lower_sparse_inputs, select_lookups
+from sparsec.passes.lower.attention import lower_attention
+from sparsec.passes.lower.convolutions import lower_images
+from sparsec.passes.lower.cuda import lower_for_gpu
+from sparsec.passes.lower.expand_fake_quantise import expand_fake_quantise
+from sparsec.passes.lower.few_tokens import lower_rows
+from sparsec.passes.lower.integer_convolutions import lower_integer_convolutions, select_integer_convolutions
+from sparsec.passes.lower.keep_halves import keep_halves
+from sparsec.passes.lower.layouts import assign_layouts
+from sparsec.passes.lower.panels import lower_panels
+from sparsec.passes.lower.plain import plain_operator_passes
+from sparsec.passes.lower.quantise_panels import quantise_panels
+from sparsec.passes.lower.sparse_inputs import lower_sparse_inputs, select_lookups
+from sparsec.passes.select.balance import report_balance
+from sparsec.passes.select.check_formats import check_formats
+from sparsec.passes.select.convolutions import select_convolutions
+from sparsec.passes.select.cuda import select_gpu_formats
+from sparsec.passes.select.detect_sparsity import detect_sparsity
+from sparsec.passes.select.formats import select_formats
+from sparsec.passes.simplify.channels import remove_channels
+from sparsec.passes.simplify.convolutions import simplify_convolutions
+from sparsec.passes.simplify.dead import remove_dead
+from sparsec.passes.simplify.find_integer_layers import find_integer_layers
+from sparsec.passes.simplify.move_fake_quantise import move_fake_quantise
+from sparsec.passes.simplify.narrow_tables import narrow_tables
+from sparsec.passes.simplify.narrow_weights import narrow_weights
 from sparsec.plan import LayerPlan
 from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.schedules.cuda.default import CUDA_LIBRARY
@@ -53,7 +53,7 @@ def planning_passes(
         relax.transform.DeadCodeElimination(),
         find_integer_layers(),
         *(
-            [move_roundings(), fuse_attention(isinstance(device, Cpu)), relax.transform.EliminateCommonSubexpr()]
+            [move_fake_quantise(), fuse_attention(isinstance(device, Cpu)), relax.transform.EliminateCommonSubexpr()]
             if options.fuse
             else []
         ),
@@ -83,9 +83,9 @@ def planning_passes(
 
 def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.Pass]:
     """After these, `main` only calls kernels."""
-    common = [*([merge_siblings()] if options.fuse else []), expand_roundings()]
+    common = [*([merge_siblings()] if options.fuse else []), expand_fake_quantise()]
     if isinstance(device, Gpu):
-        return [*common, keep_halves(), lower_for_gpu(), *remainder_passes(CUDA_LIBRARY)]
+        return [*common, keep_halves(), lower_for_gpu(), *plain_operator_passes(CUDA_LIBRARY)]
     return [
         *common,
         lower_sparse_inputs(options, device),
@@ -96,7 +96,7 @@ def lowering_passes(options: Options, device: Cpu | Gpu) -> list[tvm.transform.P
         lower_rows(device),
         lower_integer_convolutions(options, device),
         lower_images(options, device),
-        *remainder_passes(cpu_library(device)),
+        *plain_operator_passes(cpu_library(device)),
     ]
 
 

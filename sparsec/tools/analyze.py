@@ -6,7 +6,7 @@ from typing import Any
 
 from sparsec import progress
 from sparsec.compiler import Plan, plan
-from sparsec.frontend.read import Model, read_model
+from sparsec.frontend.onnx.read import Model, read_model
 from sparsec.tools.analysis.advice import advise
 from sparsec.tools.analysis.describe import describe
 from sparsec.tools.analysis.records import Analysis

@@ -12,8 +12,8 @@ import onnx
 
 from sparsec import hardware, progress
 from sparsec.errors import OptionError
-from sparsec.frontend.read import Model, read_model
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import Module, load
 from sparsec.tools.footprint import Footprint, measure_footprint

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from sparsec.errors import OptionError
 
 if TYPE_CHECKING:
-    from sparsec.frontend.source import Source
+    from sparsec.frontend.onnx.source import Source
 
 OptionalPath = str | os.PathLike[str] | None
 

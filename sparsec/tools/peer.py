@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from sparsec.errors import SparsecWarning
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.tools.timing import onnxruntime_session
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.compiler import Plan, compile_model
-from sparsec.frontend.read import Model, read_model
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import KernelTime, Module
 from sparsec.tools import words

@@ -11,8 +11,8 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.errors import InputError, OptionError, SparsecWarning
-from sparsec.frontend.read import Model, read_model
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.onnx.source import Source
 from sparsec.tools.output import check_output, drafting
 from sparsec.tools.pruning.effects import Drift, input_strengths, measure_drift, split_batch
 from sparsec.tools.pruning.patterns import Rule, choose_zeros, parse_rule

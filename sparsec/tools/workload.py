@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparsec.errors import OptionError, UnsupportedError
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import Module, why_not_runnable
 from sparsec.tools import words

@@ -20,7 +20,7 @@ from sparsec.offers import Offer
 from sparsec.ops import Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.select_formats import is_rectified
+from sparsec.passes.select.formats import is_rectified
 from sparsec.tuner.gpu import gpu_machine
 from sparsec.tuner.machines import Machine, RemoteMachine, Stopwatch, ThisMachine
 from sparsec.tuner.records import Record

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from sparsec.formats import Format
 from sparsec.formats.dense import Dense
+from sparsec.formats.few_tokens.base import RowFormat
 from sparsec.formats.hyb import Hyb
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.n_of_m import NOfM
-from sparsec.formats.rows.base import RowFormat
 from sparsec.formats.sell import Sell
 from sparsec.formats.tiled import Tiled
 

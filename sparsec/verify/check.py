@@ -9,7 +9,7 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.errors import InputError, SparsecWarning, VerificationError
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.verify import sizes
 from sparsec.verify.inputs import fill
 from sparsec.verify.locate import Locator, Rebuild

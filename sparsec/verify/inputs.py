@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  teaches numpy the name "bfloat16"
 import numpy as np
 
 from sparsec.errors import InputError
-from sparsec.frontend.source import Port, Source
+from sparsec.frontend.onnx.source import Port, Source
 from sparsec.verify import sizes
 from sparsec.verify.sizes import Declared, Shapes
 from sparsec.verify.uses import Uses

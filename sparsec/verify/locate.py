@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from sparsec.errors import SparsecError
-from sparsec.frontend.reading.order import describe, names_read
-from sparsec.frontend.source import Port, Source
+from sparsec.frontend.onnx.reading.order import describe, names_read
+from sparsec.frontend.onnx.source import Port, Source
 from sparsec.verify.reference import Feeds, Reference, Unavailable
 from sparsec.verify.tolerances import Tolerances
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 
 Feeds = Mapping[str, np.ndarray]
 

@@ -6,7 +6,7 @@ After enough layers, two right answers differ by as much as each does from the m
 
 import numpy as np
 
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.verify.reference import Feeds, Reference, Unavailable
 
 _NUDGE = 2.0**-14  # far less than a level, yet sure to move some value across an edge

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparsec.frontend.source import Port
+from sparsec.frontend.onnx.source import Port
 from sparsec.verify.uses import Uses
 
 Declared = Mapping[str, Sequence[int | str | None]]

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import onnx
 
-from sparsec.frontend.reading.order import all_nodes
-from sparsec.frontend.source import Port, Source
+from sparsec.frontend.onnx.reading.order import all_nodes
+from sparsec.frontend.onnx.source import Port, Source
 
 _SAME_SHAPE = {"Identity", "Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Dropout"}
 _SAME_VALUES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}

@@ -9,7 +9,7 @@ import pytest
 import sparsec
 from sparsec import progress
 from sparsec.cli.flags import parse_shapes
-from sparsec.passes import detect_sparsity
+from sparsec.passes.select import detect_sparsity
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from benchmarks.gpu.device.summary import summary
 from sparsec.backend.cuda import nvcc
 from sparsec.costs.gpu import PRICES
 from sparsec.costs.gpu_work import Problem, count_work
-from sparsec.formats.gpu import Csr, DenseRows, Load
+from sparsec.formats.cuda import Csr, DenseRows, Load
 from sparsec.schedules.cuda.layer import schedules_for
 from tests.cuda import models
 

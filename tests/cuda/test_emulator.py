@@ -5,7 +5,7 @@ import pytest
 import sparsec
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight
 from benchmarks.gpu.trials import build_trial
-from sparsec.formats.gpu import Csr, TwoOfFour
+from sparsec.formats.cuda import Csr, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.csr import Subwarps
 from sparsec.schedules.cuda.tensor_cores import TensorCores

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.device.cases import make_weight
-from sparsec.formats.gpu import Blocks, Csr, Fragments, TwoOfFour, gpu_formats
+from sparsec.formats.cuda import Blocks, Csr, Fragments, TwoOfFour, gpu_formats
 from sparsec.sparsity.matrix import Matrix
 
 

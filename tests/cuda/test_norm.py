@@ -8,7 +8,7 @@ import pytest
 import sparsec
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight, patterns_for, relative_error
 from benchmarks.gpu.trials import build_trial
-from sparsec.formats.gpu import Blocks, Csr, DenseRows, Fragments, TwoOfFour
+from sparsec.formats.cuda import Blocks, Csr, DenseRows, Fragments, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.direct import Direct
 from sparsec.schedules.cuda.layer import schedules_for

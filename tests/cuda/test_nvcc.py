@@ -10,7 +10,7 @@ from benchmarks.gpu.trials import trial_function
 from sparsec.backend.cuda import nvcc
 from sparsec.backend.cuda.source import cuda_source
 from sparsec.backend.cuda.split import Splitter
-from sparsec.formats.gpu import Blocks, Csr, DenseRows, Fragments, TwoOfFour, gpu_formats
+from sparsec.formats.cuda import Blocks, Csr, DenseRows, Fragments, TwoOfFour, gpu_formats
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.attention.tiles import LARGEST_HEAD
 from sparsec.schedules.cuda.layer import schedules_for

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.gpu.bundle import all_formats
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight, patterns_for
 from benchmarks.gpu.trials import build_trial
-from sparsec.formats.gpu import Blocks, Csr, DenseRows, Fragments, TwoOfFour
+from sparsec.formats.cuda import Blocks, Csr, DenseRows, Fragments, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.layer import schedules_for
 

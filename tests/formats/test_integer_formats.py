@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsec.formats.images.tiling import Window
+from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.integer import IntegerBlocks, IntegerDense, IntegerGathered
 from sparsec.formats.integer.grouped import grouped_format
 from sparsec.formats.integer.unfolded import Lines, Unfolded

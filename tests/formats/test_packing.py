@@ -8,11 +8,11 @@ from sparsec.formats.bsr import Bsr
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
+from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
+from sparsec.formats.few_tokens.gathered import Gathered
 from sparsec.formats.hyb import Hyb
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
-from sparsec.formats.rows.columns import BitmaskColumns, Csc, DenseColumns
-from sparsec.formats.rows.gathered import Gathered
 from sparsec.formats.sell import Sell
 from sparsec.hardware import CPUS
 from sparsec.sparsity.matrix import Matrix

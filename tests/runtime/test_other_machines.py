@@ -65,7 +65,8 @@ def test_c_chooses_a_variant_that_the_processor_can_run(tmp_path):
     assert "lacks popcnt, sse4_1, sse4_2" in said
 
 
-def test_python_chooses_a_variant_or_names_what_is_missing(tmp_path):
+def test_python_chooses_a_variant_or_names_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Haswell")
     small_module(arch=ALL_X86).save(tmp_path / "all")
     small_module(arch="x86-64-v3").save(tmp_path / "one")
     script = """

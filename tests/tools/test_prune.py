@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 from sparsec.errors import InputError, OptionError
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 from sparsec.tools.prune import prune

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import sparsec
 from sparsec.errors import InputError, SparsecWarning, VerificationError
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.verify import verify
 from tests.graphs import Graph
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparsec.errors import InputError
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.verify import generate_inputs, sizes
 from sparsec.verify.inputs import fill
 from sparsec.verify.uses import Uses

@@ -3,7 +3,7 @@ import pytest
 
 import sparsec
 from sparsec.errors import SparsecWarning
-from sparsec.frontend.read import read_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.tools.timing import onnxruntime_session
 from sparsec.verify import verify
 from sparsec.verify.reference import Reference

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparsec.formats.gpu import Blocks, Csr, GpuFormat, TwoOfFour
+from sparsec.formats.cuda import Blocks, Csr, GpuFormat, TwoOfFour
 from sparsec.sparsity.matrix import Matrix
 
 EPSILON = 1e-5  # of a trial that ends in a norm

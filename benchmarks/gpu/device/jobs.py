@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import sparsec
-from sparsec.formats.gpu import gpu_formats
+from sparsec.formats.cuda import gpu_formats
 
 from . import peers
 from .cases import Packed, make_input, make_weight, patterns_for, relative_error, tolerance

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsec.formats.rows.base import UNIT, Named, RowFormat, bands_of, padded_rows
+from sparsec.formats.few_tokens.base import UNIT, Named, RowFormat, bands_of, padded_rows
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 from sparsec.sparsity.quantised import QuantisedMatrix

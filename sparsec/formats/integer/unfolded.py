@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
+from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.format import Arrays, Format
-from sparsec.formats.images.tiling import Window
 from sparsec.formats.integer import Integer, IntegerDense
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern

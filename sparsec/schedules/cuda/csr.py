@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from sparsec.formats.gpu import Csr
-from sparsec.formats.gpu.csr import GROUP, SEGMENTS
+from sparsec.formats.cuda import Csr
+from sparsec.formats.cuda.csr import GROUP, SEGMENTS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device, gather
 from sparsec.schedules.cuda.access import Sink, Source

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from sparsec.epilogues import Step
-from sparsec.formats.gpu import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat, TwoOfFour
+from sparsec.formats.cuda import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat, TwoOfFour
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source, Window, bind_steps

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from sparsec.formats.gpu import GpuFormat
+from sparsec.formats.cuda import GpuFormat
 from sparsec.schedules.cuda.access import Sink, Source
 from sparsec.schedules.cuda.device import Array
 from sparsec.schedules.tir import Expr

@@ -11,9 +11,9 @@ from typing import Any
 
 from tvm import tirx
 
-from sparsec.formats.gpu import Blocks, Fragments, TwoOfFour
-from sparsec.formats.gpu.dense import SLICE_ROWS
-from sparsec.formats.gpu.two_of_four import VALUE_WORDS
+from sparsec.formats.cuda import Blocks, Fragments, TwoOfFour
+from sparsec.formats.cuda.dense import SLICE_ROWS
+from sparsec.formats.cuda.two_of_four import VALUE_WORDS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device, gather, tf32
 from sparsec.schedules.cuda.access import Sink, Source

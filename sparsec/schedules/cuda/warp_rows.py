@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from sparsec.formats.gpu import Csr, DenseRows
-from sparsec.formats.gpu.csr import GROUP
+from sparsec.formats.cuda import Csr, DenseRows
+from sparsec.formats.cuda.csr import GROUP
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source

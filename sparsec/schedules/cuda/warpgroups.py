@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from sparsec.formats.gpu import TwoOfFour
-from sparsec.formats.gpu.two_of_four import VALUE_WORDS
+from sparsec.formats.cuda import TwoOfFour
+from sparsec.formats.cuda.two_of_four import VALUE_WORDS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.device import WARP, Array, call, split, unrolled

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sparsec.compiler import plan
 from sparsec.errors import OptionError
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.tools.analysis.describe import describe, ratio
 from sparsec.tools.analysis.records import Analysis, WhatIf

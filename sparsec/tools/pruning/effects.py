@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.errors import InputError
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.tools.pruning.weights import Weight
 from sparsec.verify import generate_inputs
 from sparsec.verify.reference import Feeds, Reference, Unavailable

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from sparsec.errors import OptionError
-from sparsec.frontend.source import Source
+from sparsec.frontend.onnx.source import Source
 from sparsec.options import matches
 
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention")

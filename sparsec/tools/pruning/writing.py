@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from sparsec.frontend.reading import wire
-from sparsec.frontend.reading.storage import Storage
-from sparsec.frontend.source import Constant, Source
+from sparsec.frontend.onnx.reading import wire
+from sparsec.frontend.onnx.reading.storage import Storage
+from sparsec.frontend.onnx.source import Constant, Source
 
 _INLINE_BYTES = 2**31 - 2**26  # protobuf stops at 2 GB, and the nodes need some room
 _EXTERNAL_FROM_BYTES = 1024

@@ -7,8 +7,8 @@ import pytest
 
 from sparsec.epilogues import Bias
 from sparsec.formats import cpu_formats, row_formats
+from sparsec.formats.few_tokens.gathered import Switched
 from sparsec.formats.interleaved import Interleaved
-from sparsec.formats.rows.gathered import Switched
 from sparsec.formats.sell import Sell
 from sparsec.hardware import CPUS, host_cpu
 from sparsec.ops import Linear

@@ -6,12 +6,12 @@ from functools import cache
 from tvm import tirx
 
 from sparsec.epilogues.requantise import Requantise
-from sparsec.ops.quantised import Grid, ScoreGrids
+from sparsec.ops.quantised import Quantisation, ScoreQuantisation
 from sparsec.schedules.tir import Expr, Pointer, function, invoke, let, loop, scratch, splat
 
 
 def rounded_softmax(
-    grids: ScoreGrids,
+    grids: ScoreQuantisation,
     softmax: Callable[[bool], tirx.PrimFunc],
     scores: Pointer,
     mask: Pointer | None,
@@ -23,7 +23,7 @@ def rounded_softmax(
     """Returns the factors that the weights still need. The shape is the chunk's width and a vector's."""
     constants = scratch(4)
 
-    def round_to(sequence: Sequence[Grid], first: str, operand: Pointer) -> None:
+    def round_to(sequence: Sequence[Quantisation], first: str, operand: Pointer) -> None:
         for number, grid in enumerate(sequence):
             for at, (value,) in enumerate(Requantise(grid.scale, grid.zero_point, 1).constants):
                 constants[at] = splat(float(value), 1)

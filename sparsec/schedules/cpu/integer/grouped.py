@@ -2,9 +2,9 @@
 
 from tvm import tirx
 
-from sparsec.formats.rows.base import UNIT
+from sparsec.formats.few_tokens.base import UNIT
 from sparsec.hardware import Cpu
-from sparsec.schedules.cpu.rows.band import Band
+from sparsec.schedules.cpu.few_tokens.band import Band
 from sparsec.schedules.tir import Expr, ceil_div, divide, let, splat
 
 

@@ -9,9 +9,9 @@ from functools import cache
 
 from tvm import tirx
 
-from sparsec.formats.images.tiling import Window
+from sparsec.formats.convolution.tiling import Window
 from sparsec.ir import Size
-from sparsec.schedules.cpu.images.sizes import Sizes, declare_sizes
+from sparsec.schedules.cpu.convolution.sizes import Sizes, declare_sizes
 from sparsec.schedules.cpu.integer.dot import shuffle
 from sparsec.schedules.cpu.integer.planes import pitch_of
 from sparsec.schedules.cpu.panels import PANEL

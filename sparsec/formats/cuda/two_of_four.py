@@ -1,0 +1,69 @@
+"""2:4 for the sparse tensor cores: two fp16 values of every four inputs, and two bits each that say which."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparsec.formats.cuda.base import Arrays, padded
+from sparsec.formats.cuda.dense import SLICE_ROWS, STAGE_BYTES, Fragments, fragments
+from sparsec.sparsity.matrix import Matrix
+
+VALUE_WORDS = SLICE_ROWS * STAGE_BYTES // 8  # of one slice and stage; a word of metadata per lane follows them
+
+
+def _kept(mask: int) -> list[int]:
+    """The two positions stored for a group whose non-zeros are the bits of `mask`. They must differ and ascend."""
+    return sorted(sorted(range(4), key=lambda position: not mask >> position & 1)[:2])
+
+
+_KEPT = np.array([_kept(mask) for mask in range(16)], np.uint8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoOfFour(Fragments):
+    @property
+    def name(self) -> str:
+        return "nm2:4"
+
+    @property
+    def stage_words(self) -> int:
+        return VALUE_WORDS + 32
+
+    def refusal(self, weight: Matrix) -> str | None:
+        if not self.half:
+            return 'sparse tensor cores need fp16 weights (weights="fp16" narrows them)'
+        if weight.nonzeros > weight.shape[0] * -(-weight.shape[1] // 4) * 2 or _has_full_group(weight):
+            return "a group of four inputs has more than two non-zeros"
+        return None
+
+    def pack(self, weight: Matrix) -> Arrays:
+        dense = padded(weight.dense(), SLICE_ROWS, self.stage_inputs, self.dtype)
+        groups = dense.reshape(len(dense), -1, 4)
+        kept = _KEPT[_masks(groups)]
+        values = np.take_along_axis(groups, kept, axis=2).reshape(len(dense), -1)
+        return {"values": np.concatenate([fragments(values, STAGE_BYTES // 2), _metadata(kept)], axis=2)}
+
+
+def _masks(groups: np.ndarray) -> np.ndarray:
+    used = (groups != 0).view(np.uint8)
+    return used[..., 0] | used[..., 1] << 1 | used[..., 2] << 2 | used[..., 3] << 3
+
+
+def _has_full_group(weight: Matrix) -> bool:
+    """Of three non-zeros in a group, the first and the third are two apart in the sorted list."""
+    csr = weight.csr
+    groups = csr.indices // 4
+    rows = np.repeat(np.arange(csr.shape[0], dtype=np.int32), np.diff(csr.indptr))
+    return bool(np.any((groups[2:] == groups[:-2]) & (rows[2:] == rows[:-2])))
+
+
+def _metadata(kept: np.ndarray) -> np.ndarray:
+    """[slice][stage][lane]. Lane 4g + t describes inputs 16t to 16t + 15: row g in its low half, g + 8 in its high.
+
+    A stage is two m16n8k32 instructions. Sparsity selector 0 reads the lanes with t = 0 and 1, selector 1 the others.
+    """
+    nibbles = kept[..., 0] | kept[..., 1] << 2
+    halves = np.ascontiguousarray(nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view("<u2")
+    slices = len(halves) // SLICE_ROWS
+    by_lane = halves.reshape(slices, 2, 8, -1, 4).transpose(0, 3, 2, 4, 1)
+    return np.ascontiguousarray(by_lane).view("<u4").reshape(slices, -1, 32)

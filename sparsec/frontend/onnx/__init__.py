@@ -1,0 +1,1 @@
+"""Read, check and normalise an ONNX file, and import it into Relax."""

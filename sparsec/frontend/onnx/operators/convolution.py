@@ -1,0 +1,119 @@
+"""Convolutions. One with a constant weight becomes a layer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from sparsec.errors import ModelError, UnsupportedError
+from sparsec.frontend.onnx import weights
+from sparsec.frontend.onnx.graph import Graph
+from sparsec.frontend.onnx.node import Node
+from sparsec.frontend.onnx.operators.products import multiply
+from sparsec.frontend.onnx.operators.slicing import padded
+from sparsec.frontend.onnx.registry import operator
+from sparsec.frontend.onnx.sizes import all_of, equal, expression, most, product, spell_shape
+from sparsec.frontend.onnx.values import Value
+from sparsec.frontend.onnx.windows import convolution_window, padding_mode, steps_of
+from sparsec.ir import Size
+
+
+@operator("Conv")
+def conv(node: Node) -> Value:
+    graph, value, weight = node.graph, node.value(0), node.value(1)
+    if weights.is_weight(weight) and weight.ndim > 2:
+        return with_bias(node, weights.convolution(node, value, weights.weight_of(node, 1, weight)))
+    window, value = convolution_window(node, value, node.shape(1))
+    rank, pads = len(window.sizes), window.pads
+    if rank > 3:
+        raise UnsupportedError("has more than three image dimensions and a weight that is not constant")
+    value = padded(graph, value, [0, 0, *pads[:rank]], [0, 0, *pads[rank:]], "constant", np.zeros((), node.dtype(0)))
+    convolve = getattr(relax.op.nn, f"conv{rank}d")
+    result = convolve(
+        graph.tensor(value), node.tensor(1), window.strides, 0, window.dilations, node.attribute("group", 1)
+    )
+    return with_bias(node, graph.conform(graph.emit(result), [node.shape(0)[0], node.shape(1)[0], *window.output]))
+
+
+def with_bias(node: Node, result: Value, index: int = 2) -> Value:
+    """Add the node's optional input of this index to each channel."""
+    if not node.has(index):
+        return result
+    graph, shape = node.graph, node.graph.shape(result)
+    graph.facts.unify(product(node.shape(index)), shape[1], "one bias for each output channel")
+    return graph.apply("add", result, graph.reshape(node.value(index), [shape[1]] + [1] * (len(shape) - 2)))
+
+
+@operator("ConvTranspose")
+def conv_transpose(node: Node) -> Value:
+    """A matrix product gives each pixel's contribution to its window, and the windows are then summed."""
+    graph, groups = node.graph, node.attribute("group", 1)
+    if node.rank(0) != node.rank(1) or node.rank(0) < 3 or groups < 1:
+        raise ModelError(f"has a weight of {spell_shape(node.shape(1))} for an input of {spell_shape(node.shape(0))}")
+    (batch, channels, *image), (inputs, outputs, *window) = node.shape(0), node.shape(1)
+    rank = len(image)
+    channels = graph.facts.unify(channels, inputs, "as many input channels as its weight has")
+    graph.facts.unify(channels % groups, 0, f"input channels that divide into {groups} groups")
+    graph.facts.require(all(isinstance(size, int) for size in window), "a kernel of fixed size")
+    strides, dilations, pads = steps_of(node, rank)
+    extra, mode = node.attribute("output_padding", [0] * rank), padding_mode(node)
+    full = [
+        s * (n - 1) + e + (w - 1) * d + 1
+        for s, n, e, w, d in zip(strides, image, extra, window, dilations, strict=True)
+    ]
+    size = node.attribute("output_shape", [])[-rank:]
+    if not size and mode.startswith("SAME"):
+        size = [length * stride for length, stride in zip(image, strides, strict=True)]
+    if size:
+        totals = [graph.facts.simplify(most(whole - kept, 0)) for whole, kept in zip(full, size, strict=True)]
+        before = [total // 2 if mode == "SAME_UPPER" else total - total // 2 for total in totals]
+    else:
+        before = pads[:rank]
+        size = [whole - low - high for whole, low, high in zip(full, before, pads[rank:], strict=True)]
+    graph.facts.require(all_of(length >= 0 for length in size), "pads that are smaller than its output")
+
+    kernel = graph.reshape(node.value(1), [groups, channels // groups, outputs * product(window)])
+    pixels = graph.reshape(node.value(0), [batch, groups, channels // groups, product(image)])
+    columns = multiply(node, graph.transpose(kernel, [0, 2, 1]), pixels, inputs=(1, 0))
+    columns = graph.reshape(columns, [batch, groups * outputs, *window, *image])
+    return with_bias(node, _sum_windows(graph, columns, size, strides, dilations, before))
+
+
+@operator("Col2Im")
+def columns_to_image(node: Node) -> Value:
+    graph, size, window = node.graph, node.extents(1), node.extents(2)
+    rank = len(size)
+    strides, dilations, pads = steps_of(node, rank)
+    batch, rows, count = node.shape(0)
+    graph.facts.require(all_of(length >= 1 for length in window), "a block that is not empty")
+    spans = [(length - 1) * dilation + 1 for length, dilation in zip(window, dilations, strict=True)]
+    places = [(size[i] + pads[i] + pads[rank + i] - spans[i]) // strides[i] + 1 for i in range(rank)]
+    fits = [equal(rows % product(window), 0), equal(count, product(places)), *(place >= 0 for place in places)]
+    graph.facts.require(all_of(fits), "columns that suit its image_shape and block_shape")
+    columns = graph.reshape(node.value(0), [batch, rows // product(window), *window, *places])
+    return _sum_windows(graph, columns, size, strides, dilations, pads[:rank])
+
+
+def _sum_windows(
+    graph: Graph,
+    columns: Value,
+    size: Sequence[Size],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    before: Sequence[Size],
+) -> Value:
+    """From [batch, channels, *window, *places] to [batch, channels, *size]."""
+    rank = len(size)
+
+    def element(index: list[tirx.Expr], source: te.Tensor, before: list[Size]) -> tirx.Expr:
+        taps = [te.reduce_axis((0, source.shape[2 + axis])) for axis in range(rank)]
+        places, inside = [], []
+        for axis, tap in enumerate(taps):
+            offset = index[2 + axis] + before[axis] - tap.var * dilations[axis]
+            places.append(offset // strides[axis])
+            inside += [offset >= 0, equal(offset % strides[axis], 0), places[-1] < source.shape[2 + rank + axis]]
+        entry = source(*index[:2], *taps, *places)
+        return te.sum(tirx.if_then_else(all_of(inside), entry, tirx.const(0, source.dtype)), axis=taps)
+
+    shape = graph.settle([*graph.shape(columns)[:2], *size])
+    return graph.generate("sum_windows", shape, element, graph.tensor(columns), [expression(pad) for pad in before])

@@ -1,1 +1,0 @@
-"""The passes that only a GPU needs."""

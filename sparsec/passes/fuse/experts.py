@@ -1,0 +1,148 @@
+"""Compute each expert of a mixture only for the tokens that are routed to it.
+
+An export with static shapes runs every expert on every token, and multiplies each result by a gate that is zero for
+most. Here the tokens whose gate is not zero are gathered first, so an expert that gets none is not even read.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from sparsec import ir
+from sparsec.formats.lookup import Lookup
+from sparsec.ops import Chain, Layer, Linear
+from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.lower.kernel_calls import kernel_call
+from sparsec.passes.shapes import (
+    features_of,
+    float_tensor,
+    only_regroups_tokens,
+    same_shape,
+    tokens_of,
+    ungrouped,
+)
+from sparsec.schedules.cpu.few_tokens import routing
+
+# A router that gives exact zeros has one of these between its layer and its gates.
+_SELECTIONS = {"topk", "argsort", "sort", "argmax", "where", "one_hot", "scatter_elements", "scatter_nd", "nn.relu"}
+_SELECTIONS |= {"equal", "greater", "greater_equal", "less", "less_equal"}
+_NOTE = "it runs only on the tokens routed to it"
+
+
+@dataclass(frozen=True)
+class _Expert:
+    product: Var  # of its result and its gate
+    result: relax.Expr
+    gate: relax.Expr
+    steps: Sequence[Var]  # layers, chains and views that nothing else needs, in order
+    inputs: frozenset[relax.Expr]
+
+
+def route_experts() -> tvm.transform.Pass:
+    """After selection, so that the formats suit the number of tokens that the whole mixture gets."""
+
+    def rewrite(graph: Graph) -> None:
+        for var in graph:
+            _gate_before_stacking(graph, var)
+        order = list(graph)
+        experts = [expert for var in order if (expert := _find_expert(graph, var, order))]
+        readers = Counter(tensor for expert in experts for tensor in expert.inputs)
+        for expert in experts:
+            if any(readers[tensor] > 1 for tensor in expert.inputs):
+                _route(graph, expert)
+
+    return graph_pass("RouteExperts", rewrite)
+
+
+def _gate_before_stacking(graph: Graph, var: Var) -> None:
+    """Where the experts' results are stacked and then multiplied by all the gates, multiply each by its own."""
+    for stacked, gates in permutations(graph.arguments(var)) if graph.operator(var) == "multiply" else ():
+        if graph.operator(stacked) != "concat" or not features_of(stacked) or features_of(gates) != 1:
+            continue
+        listed, axis = graph.arguments(stacked)[0], int(graph.attributes(stacked).axis) % stacked.ty.ndim
+        parts = list(listed.fields) if isinstance(listed, relax.Tuple) else []
+        of_experts = all(graph.spec(ungrouped(graph, part), Linear) and ir.shape_of(part)[axis] == 1 for part in parts)
+        fits = axis < stacked.ty.ndim - 1 and same_shape(ir.shape_of(gates)[:-1], ir.shape_of(stacked)[:-1])
+        if parts and of_experts and fits and _selects(graph, gates):
+            own = (graph.emit(relax.op.take(gates, ir.constant(np.array([at])), axis), var) for at in range(len(parts)))
+            gated = [graph.emit(relax.op.multiply(part, gate), var) for part, gate in zip(parts, own, strict=True)]
+            graph.replace(var, relax.op.concat(gated, axis))
+            return
+
+
+def _find_expert(graph: Graph, var: Var, order: Sequence[Var]) -> _Expert | None:
+    if graph.operator(var) != "multiply" or not features_of(var):
+        return None
+    for result, gate in permutations(graph.arguments(var)):
+        is_gate = features_of(gate) == 1 and same_shape([tokens_of(gate)], [tokens_of(var)])
+        if not is_gate or not same_shape(ir.shape_of(result), ir.shape_of(var)) or not _selects(graph, gate):
+            continue
+        steps: dict[Var, None] = {}
+        for step in order[: order.index(var)][::-1]:
+            private = graph.users(step) and graph.is_read_only_by(step, [var, *steps]) and not step.same_as(gate)
+            if private and _is_tokenwise(graph, step) and (step.same_as(result) or var not in graph.users(step)):
+                steps[step] = None
+        if result in steps and any(graph.spec(step, Linear) for step in steps):
+            sources = (source for step in steps for source in _tensors(graph, step) if source not in steps)
+            return _Expert(var, result, gate, list(steps)[::-1], frozenset(ungrouped(graph, x) for x in sources))
+    return None
+
+
+def _selects(graph: Graph, gate: relax.Expr) -> bool:
+    seen, pending = set(), [gate]
+    while pending:
+        var = pending.pop()
+        value, layer = graph.value(var), graph.spec(var, Layer)
+        if var in seen or value is None or layer:
+            continue
+        if graph.operator(var) in _SELECTIONS:
+            return True
+        seen.add(var)
+        pending.extend(relax.analysis.free_vars(value))
+    return False
+
+
+def _is_tokenwise(graph: Graph, var: Var) -> bool:
+    """An integer layer may fit its grid to all the tokens."""
+    layer = graph.spec(var, Linear)
+    plain = type(layer) is Linear and not isinstance(layer.format, Lookup)
+    return plain or bool(graph.spec(var, Chain)) or only_regroups_tokens(graph, var)
+
+
+def _tensors(graph: Graph, step: Var) -> list[relax.Expr]:
+    return graph.arguments(step)[: 1 if only_regroups_tokens(graph, step) else None]
+
+
+def _route(graph: Graph, expert: _Expert) -> None:
+    place, tokens = expert.product, tokens_of(expert.product)
+
+    def call(kernel: tirx.PrimFunc, tensors: Sequence[relax.Expr], result: relax.Type) -> relax.Call:
+        return kernel_call(graph, kernel, [tokens, *tensors], result)
+
+    ranks = graph.emit(call(routing.rank_tokens(), [expert.gate], relax.TensorType([tokens + 1], "int64")), place)
+    count = graph.measure(
+        graph.emit(call(routing.count_tokens(), [ranks], relax.TensorType([1], "int64")), place), place
+    )
+    routed: dict[relax.Expr, relax.Expr] = {}
+
+    def of_routed(tensor: relax.Expr) -> relax.Expr:
+        tensor = ungrouped(graph, tensor)
+        if tensor not in routed:
+            features = int(ir.shape_of(tensor)[-1])
+            gathered = call(routing.gather_tokens(features), [ranks, tensor], float_tensor(count, features))
+            routed[tensor] = graph.emit(gathered, place)
+        return routed[tensor]
+
+    for step in expert.steps:
+        if spec := graph.spec(step, object):
+            if isinstance(spec, Linear) and spec.plan:
+                spec = replace(spec, plan=replace(spec.plan, reason=f"{spec.plan.reason}; {_NOTE}"))
+            arguments = [of_routed(tensor) for tensor in graph.arguments(step)]
+            routed[step] = graph.emit(ir.call(spec, arguments, float_tensor(count, ir.shape_of(step)[-1])), place)
+    scatter = routing.scatter_tokens(int(ir.shape_of(place)[-1]))
+    graph.replace(place, call(scatter, [ranks, expert.gate, of_routed(expert.result)], place.ty))

@@ -1,1 +1,0 @@
-"""The passes for convolutions and pools."""

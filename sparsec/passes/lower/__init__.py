@@ -1,0 +1,1 @@
+"""Passes that turn a planned model into calls of kernels."""

@@ -1,0 +1,174 @@
+"""Choose formats for the integer convolutions, and lower them. Between them, images stay in planes of levels."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from sparsec import ir, progress
+from sparsec.costs.choice import asked_format
+from sparsec.costs.integer import convolution_offers
+from sparsec.epilogues.requantise import Requantise
+from sparsec.epilogues.sequence import Steps
+from sparsec.formats.bands import cut, pack_bands, row_work
+from sparsec.formats.convolution.tiling import Window
+from sparsec.formats.integer.unfolded import Unfolded
+from sparsec.formats.integer.words import WORD
+from sparsec.hardware import Cpu, thread_count
+from sparsec.ir import Size
+from sparsec.ops.quantised import IntegerConvolution, Quantisation
+from sparsec.options import Options
+from sparsec.passes.geometry import Geometry, convolution_geometry, pool_geometry
+from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.lower.kernel_calls import kernel_call
+from sparsec.passes.lower.quantise_panels import grid_constant
+from sparsec.passes.select.formats import Bids, selection_pass
+from sparsec.passes.shapes import simplified
+from sparsec.schedules.cpu.integer import planes, unfold
+from sparsec.schedules.cpu.integer.convolution import Finish, convolution_kernel
+from sparsec.schedules.cpu.integer.dot import dot_for
+from sparsec.schedules.cpu.integer.tiles import band_rows
+from sparsec.schedules.cpu.panels import PANEL
+
+_MOST_POOLED = 64  # taps, which the kernel unrolls
+
+
+def select_integer_convolutions(options: Options, cpu: Cpu) -> tvm.transform.Pass:
+    """A layer with three image axes is left to the fp32 kernels, as is one for which such a format was asked."""
+
+    def bid(graph: Graph, var: Var, layer: IntegerConvolution) -> Bids | None:
+        geometry = convolution_geometry(layer, graph.arguments(var)[0], var)
+        if geometry.window is None:
+            return None
+        pixels, asked = math.prod(geometry.usual_output), asked_format(layer.origin.name, options)
+        offers = convolution_offers(layer, geometry.window, geometry.usual_batch, pixels, cpu)
+        return None if asked == "csf" else (offers, geometry.usual_batch * pixels)
+
+    return selection_pass("SelectIntegerConvolutions", IntegerConvolution, bid, options)
+
+
+def lower_integer_convolutions(options: Options, cpu: Cpu) -> tvm.transform.Pass:
+    return graph_pass("LowerIntegerConvolutions", lambda graph: _Lowering(graph, options, cpu).run())
+
+
+@dataclass(frozen=True)
+class _Planes:
+    tensor: relax.Expr
+    grid: relax.Expr
+    fixed: Quantisation | None = None  # the same grid, where it is known when compiling
+
+
+class _Lowering:
+    """Each result is turned back into an fp32 image, and the graph drops those that nothing goes on reading."""
+
+    def __init__(self, graph: Graph, options: Options, cpu: Cpu) -> None:
+        self._graph, self._cpu, self._dot = graph, cpu, dot_for(cpu)
+        self._threads = thread_count(options.threads)
+        self._planes: dict[relax.Expr, _Planes] = {}
+        self._quantised: dict[tuple[relax.Expr, Quantisation | None], _Planes] = {}
+
+    def run(self) -> None:
+        graph, variables = self._graph, list(self._graph)
+        for done, var in enumerate(variables):
+            result = None
+            if (layer := graph.spec(var, IntegerConvolution)) and isinstance(layer.format, Unfolded):
+                progress.report("packing weights", done, len(variables))
+                result = self._convolve(var, layer, layer.format)
+            elif graph.operator(var) in ("nn.max_pool1d", "nn.max_pool2d"):
+                result = self._pool(var)
+            if result:
+                self._planes[var] = result
+                kernel = planes.from_planes_kernel(ir.dtype_of(result.tensor), self._cpu.lanes)
+                graph.replace(
+                    var, kernel_call(self._graph, kernel, [*_counts(var), result.tensor, result.grid], var.ty)
+                )
+
+    def _convolve(self, var: Var, layer: IntegerConvolution, format: Unfolded) -> _Planes:
+        x, *operands = self._graph.arguments(var)
+        geometry, source = convolution_geometry(layer, x, var), self._levels(x, layer.rounding.grid, var)
+        sizes, copies, pixels = geometry.sizes, unfold.Copies(format.window), _counts(var)[1]
+        if format.window == Window((1, 1)) and not any(layer.pads):
+            runs = source.tensor
+        else:
+            runs = self._unfold(source.tensor, source.grid, geometry, var)
+        channels = layer.weight.shape[1] // format.window.taps * layer.groups
+        channel, tap = format.lines.sources(channels)
+        sources = np.array(copies.taps, np.int32)[tap]
+        sources[:, 0] += channel * copies.count
+        sources = np.pad(sources, ((0, -len(sources) % WORD), (0, 0)), "edge")
+
+        weight, tasks = format.lines.arranged(layer.weight), geometry.usual_batch * math.prod(geometry.usual_output)
+        shares = self._threads if tasks < 4 * PANEL * self._threads else 1
+        rows = band_rows(format.product, weight.shape[1], self._cpu)
+        edges = cut(row_work(format.product, weight), rows, shares, format.row_multiple)
+        bands = pack_bands(format.product, weight, edges)
+
+        last = layer.epilogue[-1]
+        grid = Quantisation(last.scale, last.zero_point) if isinstance(last, Requantise) else None
+        steps = Steps.of(layer.epilogue[:-1] if grid else layer.epilogue)
+        others = [self._planes.get(operand) or self._converted(operand, "float32", None, var) for operand in operands]
+        finish = Finish(steps, tuple(ir.dtype_of(other.tensor) for other in others), "uint8" if grid else "float32")
+        arguments = [
+            *(sizes.batch, channels * copies.count, ir.shape_of(runs)[1], sizes.out_width, pixels),
+            *(len(sources), sizes.outputs, len(edges) - 1, int(np.diff(edges).max()), runs, source.grid),
+            *map(ir.constant, (sources, bands.table, bands.data, steps.constants())),
+            *(part for other in others for part in (other.tensor, other.grid)),
+            result_grid := grid_constant(grid),
+        ]
+        kernel = convolution_kernel(format.product, len(bands.dtypes), finish, self._dot)
+        call = kernel_call(self._graph, kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
+        return _Planes(self._graph.emit(call, var), result_grid, grid)
+
+    def _pool(self, var: Var) -> _Planes | None:
+        (x,), pool = self._graph.arguments(var), self._graph.attributes(var)
+        source = self._planes.get(x)
+        if not source or not source.fixed or math.prod(map(int, pool.pool_size)) > _MOST_POOLED:
+            return None
+        geometry = pool_geometry(pool, x, var)
+        assert geometry.window
+        copies = self._unfold(source.tensor, grid_constant(None), geometry, var)
+        call = kernel_call(
+            self._graph, unfold.max_pool_kernel(geometry.window), [*geometry.sizes, copies], _plane_type(var, "uint8")
+        )
+        return _Planes(self._graph.emit(call, var), source.grid, source.fixed)
+
+    def _unfold(self, levels: relax.Expr, grid: relax.Expr, geometry: Geometry, reader: Var) -> relax.Expr:
+        assert geometry.window
+        copies, sizes = unfold.Copies(geometry.window), geometry.sizes
+        shape = [simplified(sizes.batch * sizes.channels * copies.count), simplified(copies.pitch(sizes))]
+        call = kernel_call(
+            self._graph, unfold.unfold_kernel(geometry.window), [*sizes, levels, grid], relax.TensorType(shape, "uint8")
+        )
+        return self._graph.emit(call, reader)
+
+    def _levels(self, image: relax.Expr, grid: Quantisation | None, reader: Var) -> _Planes:
+        """With no grid, one is fitted."""
+        if grid and (held := self._planes.get(image)) and held.fixed == grid:
+            return held
+        if (image, grid) not in self._quantised:
+            self._quantised[image, grid] = self._converted(image, "uint8", grid, reader)
+        return self._quantised[image, grid]
+
+    def _converted(self, image: relax.Expr, dtype: str, grid: Quantisation | None, reader: Var) -> _Planes:
+        held = grid_constant(grid)
+        if dtype == "uint8" and grid is None:
+            fit = kernel_call(
+                self._graph, planes.fit_grid_kernel(self._dot), [math.prod(ir.shape_of(image)), image], held.ty
+            )
+            held = self._graph.emit(fit, reader)
+        kernel = planes.to_planes_kernel(dtype, self._dot)
+        call = kernel_call(self._graph, kernel, [*_counts(image), image, held], _plane_type(image, dtype))
+        return _Planes(self._graph.emit(call, reader), held, grid)
+
+
+def _counts(image: relax.Expr) -> tuple[Size, Size]:
+    """Of its planes, and of the pixels in each."""
+    shape = ir.shape_of(image)
+    return simplified(math.prod(shape[:2])), simplified(math.prod(shape[2:]))
+
+
+def _plane_type(image: relax.Expr, dtype: str) -> relax.Type:
+    count, pixels = _counts(image)
+    return relax.TensorType([count, simplified(planes.pitch_of(pixels))], dtype)

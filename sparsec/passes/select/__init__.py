@@ -1,0 +1,1 @@
+"""Passes that decide how each layer runs. After them, the plan is complete."""

@@ -1,0 +1,50 @@
+"""Store embedding tables in fewer bits, and widen only the rows that are read."""
+
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import tvm
+from tvm import relax
+
+from sparsec import ir
+from sparsec.options import Options
+from sparsec.passes.graph import Graph, graph_pass
+from sparsec.passes.simplify.narrow_weights import rounded
+from sparsec.sparsity.matrix import Matrix
+
+_SMALLEST = 1 << 12  # values
+_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "int8": np.int8}
+
+
+def narrow_tables(options: Options) -> tvm.transform.Pass:
+    """As the user asked, or else to a half-precision type that holds every value, as that of an fp16 file does."""
+
+    def rewrite(graph: Graph) -> None:
+        narrow = cache(_narrow)
+        for var in graph:
+            if graph.operator(var) != "take" or graph.attributes(var).axis != 0:
+                continue
+            table, indices = graph.arguments(var)
+            if found := narrow(table, options.weights):
+                mode = graph.attributes(var).mode
+                rows, *scales = (graph.emit(relax.op.take(part, indices, 0, mode), var) for part in found)
+                wide = relax.op.astype(rows, "float32")
+                graph.replace(var, relax.op.multiply(graph.emit(wide, var), scales[0]) if scales else wide)
+
+    return graph_pass("NarrowTables", rewrite)
+
+
+def _narrow(table: relax.Expr, asked: str | None) -> list[relax.Expr]:
+    """The table and, for int8, a column of scales. Nothing if it stays as it is."""
+    values = ir.array_of(table)
+    if values is None or values.dtype != np.float32 or values.ndim != 2 or values.size < _SMALLEST:
+        return []
+    if asked and (narrow := rounded(Matrix(values), asked)).stored in _TYPES:
+        scales = [] if narrow.scales is None else [narrow.scales[:, None]]
+        return [*map(ir.constant, (narrow.weight.dense().astype(_TYPES[narrow.stored]), *scales))]
+    for kind in (np.float16, ml_dtypes.bfloat16):
+        with np.errstate(over="ignore"):  # a sample spares an ordinary table the whole conversion
+            if all(np.array_equal(part.astype(kind).astype(np.float32), part) for part in (values[-2:], values)):
+                return [ir.constant(values.astype(kind))]
+    return []

@@ -1,0 +1,151 @@
+"""One channel tile of a band of output channels, times the staged pixels."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from tvm import tirx
+
+from sparsec.epilogues.sequence import Steps
+from sparsec.formats.convolution.csf import OFFSET_UNIT, Csf
+from sparsec.formats.narrow import narrowed
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.convolution.results import Results
+from sparsec.schedules.cpu.narrow import load_weights
+from sparsec.schedules.cpu.panels import LINE
+from sparsec.schedules.cpu.products.tile import most_vectors
+from sparsec.schedules.tir import (
+    Expr,
+    Pointer,
+    Register,
+    anchored,
+    ceil_div,
+    either,
+    function,
+    index,
+    let,
+    loop,
+    prefetch,
+    scratch,
+    smaller,
+    splat,
+    view,
+    when,
+)
+
+_SLICES_AHEAD = 4  # sorting makes the order of the rows one that the processor cannot guess
+_VALUES_AHEAD = 256
+
+
+def register_groups(format: Csf, cpu: Cpu) -> list[range]:
+    """The tile's vectors, in near-equal groups whose sums fit the registers."""
+    vectors, rows = format.tiling.vectors, format.block * format.height
+    most = most_vectors(cpu, rows, format.block)
+    count = -(-vectors // most)
+    return [range(vectors * group // count, vectors * (group + 1) // count) for group in range(count)]
+
+
+@cache
+def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+    """(staged, sums, cursor, slices, adding, finishing, step, upcoming, its plane, its channels, *arrays, *results).
+
+    With `adding`, the sums start from those of earlier tiles. With `finishing`, they go through the epilogue to the
+    output, as whole vectors `step` pixels apart. `cursor` holds the steps and the slices that earlier tiles took.
+    The pixels that will be staged next are prefetched a few channels a slice, so that the wait overlaps the sums.
+    """
+    tiling, block, height = format.tiling, format.block, format.height
+    lanes, row_size = tiling.lanes, tiling.vectors * tiling.lanes
+    line_starts = [*range(0, row_size, LINE), row_size - 1]
+    # Only a lone row's loads are operands of its FMAs. On Zen 3, which has no AVX-512, an anchor costs 3%.
+    based = anchored if block == 1 and "avx512f" in cpu.features else view
+    longest = 0 if stored == "float32" else format.channels * tiling.window.taps * block * height
+    key = (block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
+    with function("convolution_product", key) as f:
+        staged, sums, cursor = f.pointer("staged"), f.pointer("sums"), f.pointer("cursor", "int64")
+        slices, adding, finishing, step = map(f.integer, ("slices", "adding", "finishing", "step"))
+        upcoming, upcoming_plane, upcoming_channels = f.pointer("upcoming"), f.integer("plane"), f.integer("channels")
+        rows, lengths, offsets = (f.pointer(name, "uint16") for name in ("rows", "lengths", "offsets"))
+        values = f.pointer("values", str(narrowed(np.zeros(0), stored).dtype))
+        wide = scratch(longest + lanes) if longest else None
+        results = Results.declare(f, steps)
+        step = step if tiling.tall else lanes
+
+        def rows_of(number: Expr) -> list[Expr]:
+            return [let(index(rows[number * block * height + row])) for row in range(block * height)]
+
+        def fetch_sums(ahead: Sequence[Expr]) -> None:
+            for row in ahead:
+                for at in range(0, row_size, LINE):
+                    prefetch(sums + row * row_size + at)
+
+        def fetch_results(ahead: Sequence[Expr]) -> None:
+            pixels = [v * step for v in range(tiling.vectors)] if tiling.tall else line_starts
+            for row in ahead:
+                own = results.at(row)
+                for tensor in map(view, (*own.operands, own.y)):
+                    for pixel in pixels:
+                        prefetch(tensor + pixel)
+
+        def multiply(members: Sequence[Expr], group: range, begin: Expr, length: Expr, weights: Pointer) -> None:
+            totals = [{v: Register(splat(0.0, lanes)) for v in group} for _ in members]
+            homes = [sums + let(row * row_size) for row in members]
+            with when(adding != 0):
+                for home, own in zip(homes, totals, strict=True):
+                    for v, total in own.items():
+                        total.set(home.load(v * lanes, lanes))
+            with loop(length) as at:
+                for member in range(height):
+                    entry = at * height + member
+                    source = based(staged + index(offsets[begin * height + entry]) * OFFSET_UNIT)
+                    inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
+                    for row in range(block):
+                        weight = let(splat(weights[entry * block + row], lanes))
+                        for v, total in totals[member * block + row].items():
+                            total.add(weight * inputs[v])
+
+            def finish() -> None:
+                for row, own in zip(members, totals, strict=True):
+                    place = results.at(row)
+                    constants = place.channel_constants(lanes)
+                    for v, total in own.items():
+                        place.y[v * step] = place.finished(total.get(), constants, v * step, lanes)
+
+            def keep() -> None:
+                for home, own in zip(homes, totals, strict=True):
+                    for v, total in own.items():
+                        home[v * lanes] = total.get()
+
+            either(finishing != 0, finish, keep)
+
+        def weights_of(begin: Expr, length: Expr) -> Pointer:
+            """Narrow ones are widened a vector at a time, and not once for each use."""
+            own = view(values + begin * height * block)
+            if wide:
+                with loop(0, length * height * block, lanes) as at:
+                    wide[at] = load_weights(own, at, lanes, cpu)
+            return wide or own
+
+        def fetch_upcoming(count: Expr, share: Expr) -> None:
+            with loop(count * share, smaller((count + 1) * share, upcoming_channels)) as channel:
+                for pixel in line_starts:
+                    prefetch(upcoming + channel * upcoming_plane + pixel)
+
+        share = let(ceil_div(upcoming_channels, slices))
+        position, first = Register(cursor[0]), let(cursor[1])
+        with loop(slices) as count:
+            number = let(first + count)
+            begin, length = let(position.get()), let(index(lengths[number]))
+            ahead = rows_of(number + max(_SLICES_AHEAD // (block * height), 1))
+            prefetch(values + begin * height * block + _VALUES_AHEAD)
+            with when(tirx.Or(adding != 0, finishing == 0)):
+                fetch_sums(ahead)
+            with when(finishing != 0):
+                fetch_results(ahead)
+            if not tiling.tall:
+                fetch_upcoming(count, share)
+            members, weights = rows_of(number), weights_of(begin, length)
+            for group in register_groups(format, cpu):
+                multiply(members, group, begin, length, weights)
+            position.add(length)
+        cursor[0], cursor[1] = position.get(), first + slices
+    return f.built

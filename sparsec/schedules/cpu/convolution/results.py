@@ -1,0 +1,70 @@
+"""Take a convolution's sums through the epilogue and into the output image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tvm import tirx
+
+from sparsec.epilogues.sequence import Steps
+from sparsec.formats.convolution.tiling import Tiling
+from sparsec.schedules.cpu.convolution.edges import store_before
+from sparsec.schedules.tir import Expr, Function, Index, Pointer, function, let, loop, splat
+
+
+@dataclass(frozen=True)
+class Results:
+    """The output and all that the steps read, placed at some channel and pixel."""
+
+    steps: Steps
+    constants: Pointer  # [constant][outputs]
+    outputs: Expr
+    plane: Expr  # pixels of one channel
+    operands: Sequence[Pointer]
+    y: Pointer
+
+    @staticmethod
+    def declare(f: Function, steps: Steps, outputs: Expr | None = None, plane: Expr | None = None) -> "Results":
+        """Takes the sizes that are not given, then the constants, the operands and the output."""
+        outputs = f.integer("outputs") if outputs is None else outputs
+        plane = f.integer("plane") if plane is None else plane
+        constants = f.pointer("constants")
+        operands = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
+        return Results(steps, constants, outputs, plane, operands, f.pointer("y"))
+
+    @property
+    def arguments(self) -> list[Pointer | Expr]:
+        return [self.outputs, self.plane, self.constants, *self.operands, self.y]
+
+    def at(self, channel: Index, pixel: Index = 0) -> "Results":
+        offset = let(channel * self.plane + pixel)
+        operands = [operand + offset for operand in self.operands]
+        return Results(self.steps, self.constants + channel, self.outputs, self.plane, operands, self.y + offset)
+
+    def channel_constants(self, lanes: int) -> list[Expr]:
+        count = self.steps.constant_count
+        return [let(splat(self.constants[number * self.outputs], lanes)) for number in range(count)]
+
+    def finished(self, sums: Expr, constants: Sequence[Expr], pixel: Index, lanes: int) -> Expr:
+        return self.steps.apply(sums, constants, [operand.load(pixel, lanes) for operand in self.operands])
+
+
+@cache
+def finishing_routine(steps: Steps, tiling: Tiling) -> tirx.PrimFunc:
+    """(sums, rows, vectors, step, room, *results): store one strip of any shape.
+
+    The vectors are `step` pixels apart, and nothing is written from `room` on. Where the image is narrower than the
+    strip, a vector spills into the next row, which the next vector then overwrites.
+    """
+    lanes, width = tiling.lanes, tiling.strip_width
+    with function("finish_pixels", (steps, lanes, width, tiling.vectors)) as f:
+        sums = f.pointer("sums")
+        rows, vectors, step, room = map(f.integer, ("rows", "vectors", "step", "room"))
+        results = Results.declare(f, steps)
+        with loop(rows) as row:
+            own = results.at(row)
+            constants = own.channel_constants(width)
+            with loop(vectors) as number:
+                total, pixel = sums.load((row * tiling.vectors + number) * lanes, width), let(number * step)
+                store_before(own.y + pixel, own.finished(total, constants, pixel, width), room - pixel)
+    return f.built
