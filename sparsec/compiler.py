@@ -65,6 +65,8 @@ def compile(
     tune_budget: float = Options.tune_budget,
     rpc: str | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
+    precision: int = 32,
+    skip_padding: bool = False,
 ) -> Module:
     """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
@@ -81,6 +83,8 @@ def compile(
         weights: "fp16", "bf16" or "int8" narrows the stored weights, which changes the answers a little.
         sparse_inputs: the inputs that `run` takes as scipy.sparse matrices.
         dump_ir: a folder to write the IR into after each pass.
+        precision: 16 or 8 lets layers multiply in so many bits, which is faster and changes the answers a little.
+        skip_padding: do not compute the tokens that the attention mask hides. Their outputs are zero.
     """
     arguments = {name: value for name, value in locals().items() if name not in ("model", "inputs")}
     return compile_model(model, Options(**arguments), inputs).module

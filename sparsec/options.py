@@ -16,6 +16,7 @@ from sparsec.hardware import Cpu, Gpu
 
 TARGETS = ("cpu", "cuda")
 NARROW_WEIGHTS = ("fp16", "bf16", "int8")
+PRECISIONS = (32, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,15 @@ class Options:
     weights: str | None = None  # "fp16", "bf16" or "int8": narrow the stored weights
     sparse_inputs: tuple[str, ...] = ()
     dump_ir: Path | None = None
+    precision: int = 32  # the fewest bits that a layer may multiply in; 32 keeps the file's own arithmetic
+    skip_padding: bool = False
 
     def __post_init__(self) -> None:
         _choice("target", self.target, TARGETS)
         if self.weights is not None:
             _choice("weights", self.weights, NARROW_WEIGHTS)
-        for name in ("fuse", "tune", "verify"):
+        _choice("precision", self.precision, PRECISIONS)
+        for name in ("fuse", "tune", "verify", "skip_padding"):
             _choice(name, getattr(self, name), (True, False))
         if not isinstance(self.tune_budget, int | float) or not 0 < self.tune_budget < math.inf:
             raise OptionError(f"tune_budget must be a positive number of seconds; got {self.tune_budget!r}")
@@ -55,6 +59,7 @@ class Options:
                 glob: _text(f"layer_formats[{glob!r}]", name).lower()
                 for glob, name in _items("layer_formats", self.layer_formats)
             },
+            "precision": int(self.precision),
             "rpc": None if self.rpc is None else _text("rpc", self.rpc),
             "threads": None if self.threads is None else hardware.thread_count(self.threads),
             "sparse_inputs": _names("sparse_inputs", self.sparse_inputs),

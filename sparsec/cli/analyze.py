@@ -23,6 +23,8 @@ def analyze(
     no_fuse: flags.NoFuse = False,
     threads: flags.Threads = None,
     weights: flags.Weights = None,
+    precision: flags.Precision = None,
+    skip_padding: flags.SkipPadding = False,
     sparse_inputs: flags.SparseInputs = None,
     report: flags.Report = None,
     csv: flags.Csv = None,

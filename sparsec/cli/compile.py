@@ -29,6 +29,8 @@ def compile(
     rpc: flags.Rpc = None,
     threads: flags.Threads = None,
     weights: flags.Weights = None,
+    precision: flags.Precision = None,
+    skip_padding: flags.SkipPadding = False,
     sparse_inputs: flags.SparseInputs = None,
     no_verify: flags.NoVerify = False,
     inputs: flags.Inputs = None,

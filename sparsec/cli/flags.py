@@ -33,6 +33,10 @@ TuneBudget = Annotated[float | None, Option(metavar="SECONDS", help="The most ti
 Rpc = Annotated[str | None, Option(metavar="HOST:PORT", help="Let --tune measure on this TVM RPC server.")]
 Threads = Annotated[int | None, Option(metavar="N", help="The default is the cores that this process may use.")]
 Weights = Annotated[str | None, Option(metavar="TYPE", help="Narrow the stored weights to fp16, bf16 or int8.")]
+Precision = Annotated[int | None, Option(metavar="BITS", help="Let layers multiply in 16 or 8 bits (default: 32).")]
+SkipPadding = Annotated[
+    bool, Option("--skip-padding", help="Do not compute the tokens that the attention mask hides; they give zeros.")
+]
 SparseInputs = Annotated[
     list[str] | None, Option(metavar="NAMES", help="Inputs that `run` is to take as scipy.sparse matrices.")
 ]
@@ -49,7 +53,7 @@ Unfold = Annotated[bool, Option("--all", help="List repeated layers one by one."
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 
-_UNCHANGED = ("target", "arch", "format", "tune", "tune_budget", "rpc", "weights", "dump_ir")
+_UNCHANGED = ("target", "arch", "format", "tune", "tune_budget", "rpc", "weights", "precision", "dump_ir")
 
 
 def compile_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,6 +63,8 @@ def compile_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in arguments and not arguments.get("tune"):
             raise OptionError(f"--{name.replace('_', '-')} means nothing without --tune")
     arguments |= {name: False for name in ("fuse", "verify") if given.get(f"no_{name}")}
+    if given.get("skip_padding"):
+        arguments["skip_padding"] = True
     if given.get("layer_format"):
         arguments["layer_formats"] = dict(map(_layer_format, given["layer_format"]))
     if given.get("sparse_inputs"):

@@ -31,6 +31,8 @@ def profile(
     tune: flags.Tune = False,
     tune_budget: flags.TuneBudget = None,
     weights: flags.Weights = None,
+    precision: flags.Precision = None,
+    skip_padding: flags.SkipPadding = False,
     sparse_inputs: flags.SparseInputs = None,
     no_verify: flags.NoVerify = False,
     report: flags.Report = None,
