@@ -69,9 +69,9 @@ def test_the_snippets_run(new_user, page):
     follow(ROOT / page)
 
 
+@pytest.mark.ml
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_pruning_guide_gives_a_sparse_and_accurate_module(new_user):
-    pytest.importorskip("torch")
     Path("samples.npz").symlink_to("in.npz")
     variables = follow(ROOT / "docs/pruning.md")
     assert [round(layer.sparsity, 2) for layer in variables["module"].layers] == [0.9, 0.9, 0]
