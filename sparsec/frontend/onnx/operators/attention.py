@@ -9,7 +9,7 @@ from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.operators.creation import count_up
 from sparsec.frontend.onnx.operators.slicing import padded, part
 from sparsec.frontend.onnx.registry import MICROSOFT, operator
-from sparsec.frontend.onnx.sizes import all_of, same, spell
+from sparsec.frontend.onnx.sizes import all_of, product, same, spell
 from sparsec.frontend.onnx.values import Value
 from sparsec.ir import Size
 
@@ -60,7 +60,7 @@ def _given_mask(node: Node, keys: Size) -> Value:
     if not shape:
         return graph.reshape(mask, [1])
     missing = graph.facts.simplify(keys - shape[-1])
-    if same(missing, 0) or not (isinstance(missing, int) or node.has(6)):
+    if same(missing, 0):
         return mask
     graph.facts.require(missing >= 0, f"a mask for at most its {spell(keys)} keys")
     zeros: list[Size] = [0] * len(shape)
@@ -82,7 +82,13 @@ def microsoft_rotary_embedding(node: Node) -> Value:
     if node.rank(1) < 2:
         graph.facts.unify(node.shape(1)[0] if node.rank(1) else 1, 1, "one position, or one for each token")
         positions = graph.apply("add", graph.reshape(positions, [1, 1]), count_up(graph, tokens))
-    return _rotated(node, [node.convert("Gather", node.value(index), positions) for index in (2, 3)])
+    tables = [node.value(2), node.value(3)]
+    if (half := node.attribute("rotary_embedding_dim", 0) // 2) and not same(node.shape(2)[-1], half):
+        # onnxruntime reads a wider table as if its rows were this long.
+        size = product(node.shape(2))
+        flat = (part(graph, graph.reshape(table, [size]), 0, 0, size // half * half) for table in tables)
+        tables = [graph.reshape(table, [size // half, half]) for table in flat]
+    return _rotated(node, [node.convert("Gather", table, positions) for table in tables])
 
 
 def _rotated(node: Node, tables: list[Value]) -> Value:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import sparsec
 from tests.graphs import Graph, assert_matches_onnxruntime
@@ -26,6 +27,27 @@ def test_attention_with_each_kind_of_mask(mask):
     )
     module = assert_matches_onnxruntime(g.model(y), {"x": g.random(2, 5, 16), "mask": mask})
     assert [(layer.name, layer.sparsity > 0.6) for layer in module.layers] == [("layer", True)]
+
+
+def test_a_mask_of_lengths_whose_kind_only_running_tells():
+    g = Graph()
+    x, mask = g.input("x", ["batch", 5, 8]), g.input("mask", ["entries"], "int32")
+    y = g.op("Attention", x, g.random(8, 24), g.random(24), mask, num_heads=2, **MS)
+    masks = [3, 5], [4, 5, 1, 2], [3, 4, 0, 5, 10, 0, 5, 10]
+    module = assert_matches_onnxruntime(g.model(y), *({"x": g.random(2, 5, 8), "mask": np.int32(m)} for m in masks))
+    with pytest.raises(sparsec.InputError, match="a mask of"):
+        module.run(None, {"x": g.random(2, 5, 8), "mask": np.int32([1, 2, 3])})
+
+
+@pytest.mark.parametrize("cached", [0, 3])
+def test_unidirectional_attention_with_other_numbers_of_keys(cached):
+    g = Graph()
+    operands = [g.input(name, [2, tokens, 8]) for name, tokens in zip("qkv", ("queries", "keys", "keys"), strict=True)]
+    pasts = [g.random(2, 1, cached, 8) for _ in range(2 if cached else 0)]
+    y = g.op("MultiHeadAttention", *operands, "", "", "", *pasts, num_heads=1, unidirectional=1, outputs=3, **MS)
+    sizes = (3, 6), (1, 5), (5, 2), (3, 3)
+    feeds = [{"q": g.random(2, n, 8), "k": g.random(2, keys, 8), "v": g.random(2, keys, 8)} for n, keys in sizes]
+    assert_matches_onnxruntime(g.model(y[0]), *feeds)
 
 
 def test_causal_attention_with_a_past():
@@ -75,6 +97,33 @@ def test_group_query_attention_from_prompt_to_token(attributes):
     assert_matches_onnxruntime(g.model(*results), *runs)
 
 
+@pytest.mark.parametrize("positions", [False, True], ids=["window", "position_ids"])
+def test_group_query_attention_on_a_shared_cache_and_on_padded_prompts(positions):
+    g = Graph()
+    query = g.input("q", ["batch", "tokens", 32])
+    fresh = [g.input(name, ["batch", "fresh", 16]) for name in "kv"]
+    pasts = [g.input(name, ["batch", 1, "room", 16]) for name in ("keys", "values")]
+    inputs = [query, *fresh, *pasts, g.input("last", ["batch"], "int32"), g.input("total", [], "int32")]
+    inputs += [*g.random(2, 20, 8), *([g.input("positions", ["batch", "tokens"], "int64")] if positions else [])]
+    attributes = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "local_window_size": -1 if positions else 2}
+    results = g.op("GroupQueryAttention", *inputs, outputs=3, **attributes, **MS)
+
+    def feeds(tokens, new, room, totals):
+        batch = len(totals)
+        given = {
+            "q": g.random(batch, tokens, 32),
+            "last": np.int32(totals) - 1,
+            "total": np.array(max(totals), "int32"),
+        }
+        given |= {name: g.random(batch, new, 16) for name in fresh}
+        given |= {name: g.random(batch, 1, room, 16) for name in pasts}
+        return given | ({"positions": g.rng.integers(0, 12, (batch, tokens))} if positions else {})
+
+    own = feeds(4, 4, 0, [4, 2]), feeds(4, 4, 8, [4, 1]), feeds(1, 1, 4, [5, 3]), feeds(3, 3, 4, [7])
+    shared = feeds(1, 0, 4, [4, 3]), feeds(4, 0, 4, [4, 4]), feeds(2, 0, 6, [5])
+    assert_matches_onnxruntime(g.model(*results), *own, *shared)
+
+
 def test_rotary_embedding_with_one_position_or_all():
     g = Graph()
     x, split = g.input("x", [2, 3, 32]), g.input("split", [2, 2, 3, 16])
@@ -91,6 +140,7 @@ def test_rotary_embedding_with_one_position_or_all():
             **MS,
         ),
         g.op("RotaryEmbedding", split, np.array([[0, 1, 2], [5, 6, 7]]), *g.random(2, 9, 8), **MS),
+        g.op("RotaryEmbedding", x, np.array([5]), *g.random(2, 9, 8), num_heads=2, rotary_embedding_dim=6, **MS),
     ]
     assert_matches_onnxruntime(g.model(*outputs), {"x": g.random(2, 3, 32), "split": g.random(2, 2, 3, 16)})
 
@@ -104,6 +154,18 @@ def test_onnx_attention_with_dynamic_sizes_and_a_cache():
     feeds = {"q": g.random(2, 4, 3, 8), "k": g.random(2, 2, 3, 8), "v": g.random(2, 2, 3, 8)}
     feeds |= {"pk": g.random(2, 2, 2, 8), "pv": g.random(2, 2, 2, 8), "mask": PADDED[:, None, None].repeat(3, 2) > 0}
     assert_matches_onnxruntime(g.model(*results), feeds)
+
+
+@pytest.mark.parametrize("width", ["covered", 1, 3])
+def test_onnx_attention_hides_the_keys_that_its_mask_does_not_reach(width):
+    g = Graph(opset=24)
+    q, k, v = g.input("q", [1, 2, 2, 8]), g.input("k", [1, 2, "keys", 8]), g.input("v", [1, 2, "keys", 8])
+    model = g.model(g.op("Attention", q, k, v, g.input("mask", [2, width])))
+    module = sparsec.compile(model, verify=False)
+    for covered in (1, 3, 5) if width == "covered" else (width,):
+        feeds = {"q": g.random(1, 2, 2, 8), "k": g.random(1, 2, 5, 8), "v": g.random(1, 2, 5, 8)}
+        feeds["mask"] = g.random(2, covered)
+        np.testing.assert_allclose(module.run(None, feeds)[0], ReferenceEvaluator(model).run(None, feeds)[0], atol=1e-5)
 
 
 def test_a_shared_cache_buffer_is_refused_by_name():
