@@ -19,6 +19,7 @@ from sparsec.errors import (
     VerificationError,
 )
 from sparsec.runtime.module import Module, load
+from sparsec.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from sparsec.compiler import compile
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from sparsec.tools.benchmark import benchmark
     from sparsec.tools.profile import profile
     from sparsec.tools.prune import prune
-
-__version__ = "0.1.0"
 
 _TOOLS = ("analyze", "benchmark", "profile", "prune")
 _LAZY = {"compile": "sparsec.compiler"} | {name: f"sparsec.tools.{name}" for name in _TOOLS}

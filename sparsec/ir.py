@@ -4,7 +4,7 @@ An operator is a pure packed call that carries a Python record, its spec. TVM's 
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -19,20 +19,24 @@ Size: TypeAlias = int | tirx.Expr
 VIEWS = ("reshape", "squeeze", "expand_dims", "flatten")  # the backend moves no data for these
 
 _REQUIREMENTS = "sparsec.requirements"
-_serials = count()
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    spec: object
 
 
 @py_class("sparsec.Spec", structural_eq="tree")
 class _Boxed(tvm_ffi.Object):
-    """TVM cannot hash a Python object, so it compares the serial number instead."""
+    """TVM cannot hash a Python object, so it compares the address of a wrapper that each call has to itself."""
 
-    serial: int
+    address: int
     value: Any = field(structural_eq="ignore")
 
 
 def call(spec: object, arguments: Sequence[relax.Expr], result: relax.Type) -> relax.Call:
-    function = relax.ExternFunc(f"sparsec.{type(spec).__name__}")
-    attributes = {"spec": _Boxed(next(_serials), spec)}
+    function, wrapper = relax.ExternFunc(f"sparsec.{type(spec).__name__}"), _Wrapper(spec)
+    attributes = {"spec": _Boxed(id(wrapper), wrapper)}
     return relax.Call("relax.call_pure_packed", [function, *arguments], attrs=attributes, ty_args=[result])
 
 
@@ -43,7 +47,7 @@ def spec_of(expr: relax.Expr | None, kind: type[Spec]) -> Spec | None:
     assert expr is not None
     if not isinstance(expr.attrs, tvm.ir.DictAttrs) or "spec" not in expr.attrs:
         return None
-    spec = expr.attrs["spec"].value
+    spec = expr.attrs["spec"].value.spec
     return spec if isinstance(spec, kind) else None
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import tvm
 from tvm import relax, tirx
 
-import sparsec
 from sparsec import progress
 from sparsec.backend import host, llvm
 from sparsec.backend.functions import Functions
@@ -19,6 +18,7 @@ from sparsec.hardware import Cpu, Gpu
 from sparsec.runtime import storage, toolchain
 from sparsec.runtime.manifest import WEIGHTS, Layer, Manifest, Port, Variant
 from sparsec.runtime.module import Module
+from sparsec.version import __version__
 
 _RUNTIME_SOURCES = ("module.c", "host.c", "memory.c", "threads.c")
 
@@ -68,7 +68,7 @@ def build_variants(
             contents[WEIGHTS], digests[WEIGHTS] = weights.finish()
     except OSError as error:
         raise ModuleError(f"cannot write to the temporary folder: {error.strerror}; set TMPDIR to another") from error
-    versions = {"sparsec": sparsec.__version__, "tvm": tvm.__version__}
+    versions = {"sparsec": __version__, "tvm": tvm.__version__}
     manifest = Manifest(target.name, tuple(inputs), tuple(outputs), tuple(built), digests, narrowed_weights, versions)
     return Module(storage.Stored(manifest, contents), threads)
 

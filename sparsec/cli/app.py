@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-import sparsec
 from sparsec.cli import analyze, benchmark, compile, flags, profile, prune, run, terminal, verify
 from sparsec.errors import OptionError, SparsecError, SparsecWarning
+from sparsec.version import __version__
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
@@ -38,7 +38,7 @@ for command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"sparsec {sparsec.__version__}")
+        print(f"sparsec {__version__}")
         raise typer.Exit
 
 

@@ -17,6 +17,7 @@ from sparsec.epilogues.step import Step
 class _Curve(NamedTuple):
     generate: Callable[..., tirx.Expr]
     evaluate: Callable[..., np.ndarray]
+    cost: float = 0
 
 
 def _leaky_relu(x: tirx.Expr, slope: float) -> tirx.Expr:
@@ -31,14 +32,14 @@ _CURVES = {
     "relu": _Curve(functions.relu, lambda x: np.maximum(x, 0)),
     "clip": _Curve(functions.clip, np.clip),
     "leaky_relu": _Curve(_leaky_relu, lambda x, slope: np.where(x < 0, x * slope, x)),
-    "gelu": _Curve(functions.gelu, lambda x: x * special.ndtr(x)),
+    "gelu": _Curve(functions.gelu, lambda x: x * special.ndtr(x), 1),
     "gelu_tanh": _Curve(
-        functions.gelu_tanh, lambda x: x * special.expit(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+        functions.gelu_tanh, lambda x: x * special.expit(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)), 1.5
     ),
-    "silu": _Curve(functions.silu, lambda x: x * special.expit(x)),
-    "quick_gelu": _Curve(lambda x: functions.silu(x, 1.702), lambda x: x * special.expit(1.702 * x)),
-    "sigmoid": _Curve(functions.sigmoid, special.expit),
-    "tanh": _Curve(functions.tanh, np.tanh),
+    "silu": _Curve(functions.silu, lambda x: x * special.expit(x), 1),
+    "quick_gelu": _Curve(lambda x: functions.silu(x, 1.702), lambda x: x * special.expit(1.702 * x), 1),
+    "sigmoid": _Curve(functions.sigmoid, special.expit, 1),
+    "tanh": _Curve(functions.tanh, np.tanh, 0.5),
     "hard_sigmoid": _Curve(_hard_sigmoid, lambda x, slope, offset: np.clip(x * slope + offset, 0, 1)),
     "hard_swish": _Curve(
         lambda x: once(x, lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)), lambda x: x * np.clip(x / 6 + 0.5, 0, 1)
@@ -57,12 +58,11 @@ class Activation(Step):
         return self.kind
 
     @property
-    def key(self) -> tuple[object, ...]:
-        return (self.kind, *self.parameters)
+    def cost(self) -> float:
+        return _CURVES[self.kind].cost
 
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return _CURVES[self.kind].generate(value, *self.parameters)
 
-    def evaluate(self, values: np.ndarray) -> np.ndarray:
-        """For constants, at compile time."""
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
         return _CURVES[self.kind].evaluate(values, *self.parameters)

@@ -1,7 +1,7 @@
 """Steps that shift or scale each feature by a constant."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
@@ -17,12 +17,11 @@ class Bias(Step):
     def name(self) -> str:
         return "bias"
 
-    @property
-    def constants(self) -> tuple[np.ndarray, ...]:
-        return (self.values,)
-
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return value + constants[0]
+
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        return values + self.values
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,20 +32,14 @@ class Scale(Step):
     shift: np.ndarray
     label: str = "scale"
 
+    uncompiled = ("label",)
+
     @property
     def name(self) -> str:
         return self.label
 
-    @property
-    def constants(self) -> tuple[np.ndarray, ...]:
-        return (self.factors, self.shift)
-
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return value * constants[0] + constants[1]
 
-
-def of_features(step: Step, kept: np.ndarray) -> Step:
-    """The step for only some of its features. Steps of other kinds must have no constants."""
-    if isinstance(step, Bias):
-        return Bias(step.values[kept])
-    return replace(step, factors=step.factors[kept], shift=step.shift[kept]) if isinstance(step, Scale) else step
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        return np.where(self.factors == 0, 0, values * self.factors) + self.shift

@@ -21,17 +21,19 @@ class Norm(Step):
     gain: np.ndarray
     shift: np.ndarray
 
+    mixes_features = True
+
     @property
     def name(self) -> str:
         return "layer_norm" if self.centred else "rms_norm"
 
     @property
-    def key(self) -> tuple[object, ...]:
-        return (self.name, self.epsilon)
-
-    @property
-    def constants(self) -> tuple[np.ndarray, ...]:
-        return (self.gain, self.shift)
+    def cost(self) -> float:
+        return 0.4 if self.centred else 0.3
 
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return value * constants[0] + constants[1]
+
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        values = values - values.mean(axis=-1, keepdims=True) if self.centred else values
+        return values / np.sqrt(np.mean(values**2, axis=-1, keepdims=True) + self.epsilon) * self.gain + self.shift

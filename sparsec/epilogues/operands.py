@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from tvm import tirx
 
 from sparsec.epilogues.step import Step
@@ -19,6 +20,9 @@ class Residual(Step):
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return value + operands[0]
 
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        return values + operands[0]
+
 
 @dataclass(frozen=True)
 class Gate(Step):
@@ -30,3 +34,6 @@ class Gate(Step):
 
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         return value * operands[0]
+
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        return np.where((values == 0) | (operands[0] == 0), 0, values * operands[0])

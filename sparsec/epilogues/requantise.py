@@ -1,7 +1,8 @@
 """The step that rounds a layer's result to its output's 8-bit grid."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from tvm import tirx
@@ -17,6 +18,8 @@ class Requantise(Step):
     zero_point: int
     features: int
 
+    uncompiled = ("scale", "zero_point", "features")
+
     @property
     def name(self) -> str:
         return "requantise"
@@ -29,3 +32,10 @@ class Requantise(Step):
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         inverse, low, high, scale = constants
         return tirx.nearbyint(tirx.min(tirx.max(value * inverse, low), high)) * scale
+
+    def evaluate(self, values: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        inverse, low, high, scale = self.constants
+        return np.rint(np.clip(values.astype(np.float32) * inverse, low, high)) * scale
+
+    def of_features(self, kept: np.ndarray) -> Self:
+        return replace(self, features=int(kept.sum()))

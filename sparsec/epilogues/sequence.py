@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from tvm import tirx
 
-from sparsec.epilogues.norm import Norm
 from sparsec.epilogues.step import Step
 
 
@@ -42,7 +41,7 @@ class Steps:
         return Steps.of(self.steps[:at]), Steps.of(self.steps[at:])
 
     def split_at_norm(self) -> tuple["Steps", "Steps"]:
-        return self.split(lambda step: isinstance(step, Norm))
+        return self.split(lambda step: step.mixes_features)
 
     def apply(self, value: tirx.Expr, constants: Sequence[tirx.Expr], operands: Sequence[tirx.Expr]) -> tirx.Expr:
         for step in self.steps:

@@ -4,30 +4,34 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 
 _MOST_BYTES_ON_DISK = 512 << 20
 _MOST_IN_MEMORY = 4096
 _DIGEST_BYTES = 32
 
-_memory: dict[str, bytes] = {}
-
 
 def cached(parts: tuple[str | bytes, ...], make: Callable[[], bytes]) -> bytes:
     """What `make` gave for these parts before, if it is still whole. A cache that cannot be used is done without."""
-    key = hashlib.sha256(repr(parts).encode()).hexdigest()
-    if (contents := _memory.get(key)) is not None:
-        return contents
-    folder = _folder()
-    contents = _read(folder / key) if folder else None
+    return _contents(_Entry(hashlib.sha256(repr(parts).encode()).hexdigest(), [make]))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    key: str
+    makers: list[Callable[[], bytes]] = field(compare=False)  # emptied, so that the cache holds only the bytes
+
+
+@lru_cache(_MOST_IN_MEMORY)
+def _contents(entry: _Entry) -> bytes:
+    folder, make = _folder(), entry.makers.pop()
+    contents = _read(folder / entry.key) if folder else None
     if contents is None:
         contents = make()
         if folder:
-            _write(folder / key, contents)
-    if len(_memory) >= _MOST_IN_MEMORY:
-        _memory.clear()
-    _memory[key] = contents
+            _write(folder / entry.key, contents)
     return contents
 
 

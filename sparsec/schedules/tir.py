@@ -17,9 +17,9 @@ Expr: TypeAlias = tirx.Expr
 Index: TypeAlias = int | Expr
 
 _UNBOUNDED = 1 << 40
+_CALLEES = "sparsec.callees"  # the attribute in which a function carries all that it reaches
 
-_callees: dict[str, dict[str, tirx.PrimFunc]] = {}  # for each function built, all that it reaches
-_building: ContextVar[dict[str, tirx.PrimFunc]] = ContextVar("callees")
+_building: ContextVar[dict[str, tirx.PrimFunc]] = ContextVar("callees")  # set only inside `function`
 
 
 def index(value: Index) -> Expr:
@@ -204,7 +204,10 @@ def symbol_of(function: tirx.PrimFunc) -> str:
 
 def with_callees(function: tirx.PrimFunc) -> dict[str, tirx.PrimFunc]:
     """The function and all that it invokes, directly or not, by symbol."""
-    return {symbol_of(function): function, **_callees.get(symbol_of(function), {})}
+    if _CALLEES not in function.attrs:
+        return {symbol_of(function): function}
+    functions = [function.without_attr(_CALLEES), *function.attrs[_CALLEES]]
+    return {symbol_of(each): each for each in functions}
 
 
 class Function:
@@ -225,7 +228,8 @@ def function(family: str, key: object) -> Iterator[Function]:
     """Build `int32 family_<hash>(pointers and int64s)`. Functions whose keys print alike share their code."""
     declared = Function()
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:10]
-    outer = _building.set(_callees.setdefault(f"{family}_{digest}", {}))
+    callees: dict[str, tirx.PrimFunc] = {}
+    outer = _building.set(callees)
     try:
         with IRBuilder() as builder, T.prim_func(s_tir=True):
             T.func_ret(tvm.ir.PrimType("int32"))
@@ -238,7 +242,9 @@ def function(family: str, key: object) -> Iterator[Function]:
         body = tirx.AttrStmt("default", name, tirx.const(value, "int32"), body)
     body = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
     attributes = {"global_symbol": f"{family}_{digest}", "calling_conv": 0, "tirx.is_scheduled": True}
-    declared.built = unnamed.with_body(body).with_attrs(attributes)
+    declared.built = unnamed.with_body(body).with_attrs(
+        attributes | ({_CALLEES: [*callees.values()]} if callees else {})
+    )
 
 
 def _address_variable(name: str, dtype: str) -> tirx.Var:

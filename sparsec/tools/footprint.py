@@ -36,9 +36,9 @@ def measure_footprint(model: Path, inputs: Path, threads: int) -> Footprint | No
 
 def _load_and_run(model: str, inputs: str, threads: str) -> None:
     if Path(model).is_dir():
-        import sparsec
+        from sparsec.runtime.module import load
 
-        runner = sparsec.load(model, int(threads))
+        runner = load(model, int(threads))
     else:
         import onnxruntime
 

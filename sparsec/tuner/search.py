@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import tvm
 from tvm import relax
 
-import sparsec
 from sparsec import ir, progress
 from sparsec.costs.choice import asked_format, choose, eligible
 from sparsec.errors import SparsecWarning
@@ -26,6 +25,7 @@ from sparsec.tuner.machines import Machine, RemoteMachine, Stopwatch, ThisMachin
 from sparsec.tuner.records import Record
 from sparsec.tuner.trial import Task, build_trial
 from sparsec.tuner.variants import variants_of
+from sparsec.version import __version__
 
 _MOST_CONTENDERS = 6
 _HOPELESS = 2.5  # times the best prediction
@@ -102,7 +102,7 @@ class _Tuner:
         self._model_bytes += layer.plan.bytes if layer.plan else 0
         if task := _task(graph, var, layer):
             if (key := self._key(task)) not in self._kinds:
-                machine = f"{self._machine.name}; {self._cpu.arch}; sparsec {sparsec.__version__}"
+                machine = f"{self._machine.name}; {self._cpu.arch}; sparsec {__version__}"
                 record = Record(machine, key)
                 self._kinds[key] = _Kind(task, record, record.read(), self._contenders(layer))
             self._kinds[key].layers += 1

@@ -3,17 +3,14 @@ import pytest
 from scipy import special
 
 from sparsec.epilogues import Activation, functions
+from sparsec.epilogues.activations import _CURVES
 from sparsec.schedules import tir
 from tests.kernels import run_kernel
 
 SIZES = np.concatenate([np.linspace(0, 12, 3000), np.geomspace(1e-20, 1e30, 999)])
 POINTS = np.concatenate([SIZES, -SIZES, [np.nan, np.nan]]).astype(np.float32)
-ACTIVATIONS = [
-    *map(Activation, ("relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "sigmoid", "tanh", "hard_swish")),
-    Activation("clip", (-1.0, 6.0)),
-    Activation("leaky_relu", (0.1,)),
-    Activation("hard_sigmoid", (0.2, 0.5)),
-]
+PARAMETERS = {"clip": (-1.0, 6.0), "leaky_relu": (0.1,), "hard_sigmoid": (0.2, 0.5)}
+ACTIVATIONS = [Activation(kind, PARAMETERS.get(kind, ())) for kind in _CURVES]
 
 
 def generated(name, curve):
@@ -29,7 +26,7 @@ def generated(name, curve):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
 def test_activations_are_accurate_and_pass_nan_on(activation):
     with np.errstate(all="ignore"):
-        right = activation.evaluate(POINTS.astype(float))
+        right = activation.evaluate(POINTS.astype(float)).astype(np.float32)
     got = generated(activation, lambda x: activation.apply(x, (), ()))
     np.testing.assert_allclose(got, right, rtol=2e-6, atol=1e-6)
 

@@ -10,7 +10,7 @@ def fetch(tmp_path, monkeypatch):
 
     def fetch(*parts):
         made = []
-        monkeypatch.setattr(cache, "_memory", {})
+        cache._contents.cache_clear()
         return cache.cached(parts, lambda: made.append(1) or "+".join(parts).encode()), bool(made)
 
     return fetch

@@ -10,9 +10,18 @@ import onnx
 from sparsec.errors import UnsupportedError
 from sparsec.frontend.onnx.node import NEWEST_OPSET, Node
 from sparsec.frontend.onnx.reading.order import all_nodes
-from sparsec.frontend.onnx.registry import EXPLANATIONS, converters
+from sparsec.frontend.onnx.registry import MICROSOFT, converters
 from sparsec.frontend.onnx.values import Value
 
+_QUANTISATION_LEFT_OUT = {
+    "MatMulBnb4": "bitsandbytes' FP4 and NF4",
+    "MatMulFpQ4": "onnxruntime's retired packed 4-bit blocks",
+    "QuantizeBFP": "block floating point",
+    "DequantizeBFP": "block floating point",
+    "QuantizeWithOrder": "cuBLAS's ordered int8",
+    "DynamicQuantizeLSTM": "a dynamically quantised LSTM",
+    "QMoE": "a quantised mixture of experts",
+}
 _NAMES_SHOWN = 3
 
 
@@ -51,8 +60,11 @@ def check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) 
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
         lines.append(f"  {op_type} (domain {domain or 'ai.onnx'}) in node{'s' * (len(names) > 1)} {shown}{more}")
-        if explanation := EXPLANATIONS.get((domain, op_type)):
-            lines[-1] += f", which {explanation}."
+        if domain == MICROSOFT and (scheme := _QUANTISATION_LEFT_OUT.get(op_type)):
+            lines[-1] += (
+                f", which uses a quantisation scheme that sparsec does not support: {scheme}. "
+                "Quantise to QDQ, dynamic int8 or MatMulNBits instead."
+            )
     if any(domain == "com.microsoft.nchwc" for domain, _ in users):
         lines.append(
             "onnxruntime saved this file with a layout for one processor, which the file does not record. "

@@ -1,17 +1,18 @@
 """Move the steps that follow a layer into its kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.epilogues import Bias, Norm, Scale, Step
+from sparsec.epilogues import Bias, Scale, Step
 from sparsec.epilogues.merge import merged
 from sparsec.ops import Chain, Convolution, Layer, Linear
 from sparsec.options import Options
-from sparsec.passes.fuse.steps import StepMatcher
-from sparsec.passes.fuse.steps.match import Match
+from sparsec.passes.fuse.steps import MATCHERS, StepMatcher
+from sparsec.passes.fuse.steps.match import Match, Matcher
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import features_of, is_float_tensor, only_regroups_tokens, readers, reshaped, ungrouped
 from sparsec.passes.slices import sliced_axis
@@ -33,15 +34,15 @@ class _Run:
         self.operands += match.operands
 
 
-def fuse_epilogues(options: Options) -> tvm.transform.Pass:
+def fuse_epilogues(options: Options, matchers: Sequence[Matcher] = MATCHERS) -> tvm.transform.Pass:
     """Steps beside a linear layer that cannot join it become chains, which can stay in its layout."""
 
     def rewrite(graph: Graph) -> None:
-        matcher = StepMatcher(graph)
+        matcher = StepMatcher(graph, matchers)
         for var in graph if options.fuse else ():
             if (layer := graph.spec(var, Layer)) and not layer.epilogue and is_float_tensor(var):
                 _fuse_layer(graph, matcher, var, layer)
-        _make_chains(graph, options.fuse)
+        _make_chains(graph, StepMatcher(graph, matchers), options.fuse)
 
     return graph_pass("FuseEpilogues", rewrite)
 
@@ -59,14 +60,14 @@ def _follow(graph: Graph, matcher: StepMatcher, run: _Run, on_image: bool = Fals
         matches = list(matcher.matches(value, 1 if on_image else value.ty.ndim - 1))
         match = next((match for match in matches if graph.is_read_only_by(value, match.covered)), None)
         if match:
-            if sum(isinstance(step, Norm) for step in (*run.steps, *match.steps)) > 1:
+            if sum(step.mixes_features for step in (*run.steps, *match.steps)) > 1:
                 return
             run.extend(match)
             value = match.result
         elif not on_image and only_regroups_tokens(graph, graph.only_user(value)):
             value = graph.only_user(value)
         else:
-            if matches and matches[0].steps[0].name not in ("residual", "gate"):  # these belong to a later layer
+            if matches and not matches[0].operands:  # a residual or a gate belongs to a later layer
                 run.refusal = f"{matches[0].steps[0].name} is not fused, as its input is also needed elsewhere"
             return
 
@@ -92,9 +93,7 @@ def _bind(graph: Graph, spec: Layer | Chain, source: relax.Expr, run: _Run) -> N
     graph.replace(run.result, ir.call(spec, arguments, run.result.ty))
 
 
-def _make_chains(graph: Graph, join: bool) -> None:
-    matcher = StepMatcher(graph)
-
+def _make_chains(graph: Graph, matcher: StepMatcher, join: bool) -> None:
     def is_layer(tensor: relax.Expr) -> bool:
         return bool(graph.spec(tensor, Linear) or graph.spec(tensor, Chain))
 
@@ -105,7 +104,7 @@ def _make_chains(graph: Graph, join: bool) -> None:
         part = sliced_axis(graph, source)
         follows_layer = is_layer(ungrouped(graph, part.source if part and part.axis == source.ty.ndim - 1 else source))
         for match in matcher.matches(source, source.ty.ndim - 1):
-            is_norm = isinstance(match.steps[0], Norm)
+            is_norm = match.steps[0].mixes_features
             if graph.spec(match.result, Chain) or not (follows_layer or is_norm):
                 continue
             run = _Run(source)

@@ -12,8 +12,7 @@ import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.epilogues import Activation, Bias, Gate, Residual, Scale
-from sparsec.epilogues.affine import of_features
+from sparsec.epilogues.step import known_results
 from sparsec.ops import Convolution
 from sparsec.passes.geometry import POOLS
 from sparsec.passes.graph import Graph, Var, graph_pass
@@ -46,7 +45,7 @@ def _joined(graph: Graph, var: relax.Expr) -> list[relax.Expr] | None:
     if graph.operator(var) in POOLS:
         return graph.arguments(var)
     layer = _layer(graph, var)
-    if layer and all(isinstance(step, Activation | Bias | Scale | Residual | Gate) for step in layer.epilogue):
+    if layer and not any(step.mixes_features for step in layer.epilogue):
         return graph.arguments(var)[layer.groups == 1 :]
     return None
 
@@ -120,7 +119,7 @@ def _rebuild(graph: Graph, web: Sequence[Var], readers: dict[Var, Convolution], 
         batch, _, *image = ir.shape_of(var)
         if layer := readers.pop(var, None) or graph.spec(var, Convolution):
             layer = _with_weight(layer, layer.weight.dense()[kept], "filters", kept)
-            steps = tuple(of_features(step, kept) for step in layer.epilogue)
+            steps = tuple(step.of_features(kept) for step in layer.epilogue)
             layer = replace(layer, epilogue=steps, groups=1 if layer.groups == 1 else int(kept.sum()))
             value = ir.call(layer, arguments(var), float_tensor(batch, int(kept.sum()), *image))
         else:
@@ -149,16 +148,7 @@ def _levels(graph: Graph, var: Var, known: dict[relax.Expr, Levels]) -> Levels:
         if layer.groups > 1:
             even = (known[x] == 0) | (not layer.same and not any(layer.pads))
             level = np.where(even & np.isnan(level), known[x] * weight.sum(axis=1), level)
-        for step in layer.epilogue:
-            if isinstance(step, Activation):
-                level = step.evaluate(level)
-            elif isinstance(step, Bias):
-                level = level + step.values
-            elif isinstance(step, Scale):
-                level = level * step.factors + step.shift
-            else:
-                level = (np.add if isinstance(step, Residual) else np.multiply)(level, known[operands.pop(0)])
-    return np.where(np.isfinite(level), level, np.nan)
+    return known_results(layer.epilogue, level, [known[operand] for operand in operands])
 
 
 def _with_weight(layer: Convolution | None, weight: np.ndarray, removed: str, kept: np.ndarray) -> Convolution:

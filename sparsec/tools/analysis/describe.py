@@ -7,7 +7,7 @@ from sparsec.compiler import Plan
 from sparsec.plan import Candidate, LayerPlan
 from sparsec.tools.analysis.pictures import nearly_zero, picture_of
 from sparsec.tools.analysis.records import Analysis, FormatCost, LayerAnalysis
-from sparsec.tools.analysis.work import LayerWork, count_work, epilogue_seconds, rates_of
+from sparsec.tools.analysis.work import LayerWork, count_work, rates_of
 
 _VALUE_BYTES = {"fp16": 2, "bf16": 2, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1, "int4": 0.5, "uint4": 0.5}
 _NOTABLE_ZEROS = 0.1
@@ -54,7 +54,7 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
     file_value_bytes = _VALUE_BYTES.get(origin.dtype, 4)
     value_bytes = layer.pattern.nonzeros * min(file_value_bytes, _VALUE_BYTES.get(plan.options.weights or "", 4))
 
-    epilogue = epilogue_seconds(layer.fused, tokens * layer.pattern.rows, plan.device)
+    epilogue = tokens * work.step_seconds
 
     def cost(candidate: Candidate) -> FormatCost:
         if candidate.refusal:

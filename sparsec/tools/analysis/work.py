@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import relax, tirx
@@ -14,17 +14,6 @@ from sparsec.ops import Layer
 from sparsec.ops.loops import Loop
 from sparsec.sparsity.matrix import Matrix
 
-# In exponentials, by a word of the step's name.
-_STEP_COSTS = {
-    "gelu": 1,
-    "silu": 1,
-    "sigmoid": 1,
-    "tanh": 0.5,
-    "layer_norm": 0.4,
-    "rms_norm": 0.3,
-    "residual": 0.3,
-    "gate": 0.3,
-}
 _READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
 
 
@@ -43,6 +32,7 @@ class LayerWork:
     weight: Matrix  # as the file has it
     tokens: int | None  # None if it depends on the inputs' values
     calls: int  # more than one in a loop
+    step_seconds: float = 0.0  # of its epilogue for one token, which is the same in every format
 
 
 @dataclass(frozen=True)
@@ -56,12 +46,6 @@ def rates_of(device: Cpu | Gpu) -> Rates:
     if isinstance(device, Gpu):
         return Rates(flops=2e13, exponentials=1e11, bytes=1.5e12, kernels=3e5)
     return Rates(flops=9e9 * device.lanes, exponentials=2e8 * device.lanes, bytes=3e10, kernels=1e7)
-
-
-def epilogue_seconds(fused: Sequence[str], values: int, device: Cpu | Gpu) -> float:
-    """The cost models price a product with its bias. Other steps cost the same in every format."""
-    steps = sum(cost for name in fused for kind, cost in _STEP_COSTS.items() if kind in name)
-    return steps * values / rates_of(device).exponentials
 
 
 def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
@@ -83,7 +67,11 @@ def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     planned = _Sized(plan.ir_module["main"], [shapes[port.name] for port in plan.source.inputs])
     seconds = flops / rates.flops + softmax_values / rates.exponentials
     for call, repeats in planned.calls():
-        if not ir.spec_of(call, Layer) and ir.operator_name(call) not in ir.VIEWS:
+        if layer := ir.spec_of(call, Layer):
+            cost = layer.weight.shape[0] * sum(step.cost for step in layer.epilogue)
+            key = layer.origin.position, layer.origin.name
+            layers[key] = replace(layers[key], step_seconds=cost / rates.exponentials)
+        elif ir.operator_name(call) not in ir.VIEWS:
             seconds += repeats * (planned.bytes_moved(call) / rates.bytes + 1 / rates.kernels)
     return Work(layers, flops, seconds)
 

@@ -8,19 +8,9 @@ from sparsec.frontend.onnx.node import Node, from_front
 from sparsec.frontend.onnx.quantised.constants import QuantisedConstant
 from sparsec.frontend.onnx.quantised.conversion import dequantise, given, quantise
 from sparsec.frontend.onnx.quantised.tensors import Levels, Rounded, quantised_dynamically
-from sparsec.frontend.onnx.registry import EXPLANATIONS, MICROSOFT, operator
+from sparsec.frontend.onnx.registry import MICROSOFT, operator
 from sparsec.frontend.onnx.values import HALVES, Value, dtype_named, is_constant
 from sparsec.ops.quantised import FakeQuantise, Quantisation
-
-_UNSUPPORTED = {
-    "MatMulBnb4": "bitsandbytes' FP4 and NF4",
-    "MatMulFpQ4": "onnxruntime's retired packed 4-bit blocks",
-    "QuantizeBFP": "block floating point",
-    "DequantizeBFP": "block floating point",
-    "QuantizeWithOrder": "cuBLAS's ordered int8",
-    "DynamicQuantizeLSTM": "a dynamically quantised LSTM",
-    "QMoE": "a quantised mixture of experts",
-}
 
 
 @operator("QuantizeLinear")
@@ -100,10 +90,3 @@ def gathered(node: Node, table: QuantisedConstant, axis: int) -> Value:
 
     stored = graph.cast(node.convert("Gather", table.stored, indices, axis=axis), "float32")
     return graph.apply("multiply", graph.apply("subtract", stored, taken(table.zero)), taken(table.scale))
-
-
-for _type, _scheme in _UNSUPPORTED.items():
-    EXPLANATIONS[MICROSOFT, _type] = (
-        f"uses a quantisation scheme that sparsec does not support: {_scheme}. "
-        "Quantise to QDQ, dynamic int8 or MatMulNBits instead"
-    )

@@ -1,6 +1,6 @@
 """Recognise epilogue steps in plain Relax, whether the file had one operator or its decomposed form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tvm import relax
 
@@ -8,14 +8,16 @@ from sparsec.ops import Chain
 from sparsec.passes.fuse.steps.activations import match_activation
 from sparsec.passes.fuse.steps.arithmetic import match_arithmetic
 from sparsec.passes.fuse.steps.fake_quantise import match_rounding
-from sparsec.passes.fuse.steps.match import Match, Site
+from sparsec.passes.fuse.steps.match import Match, Matcher, Site
 from sparsec.passes.fuse.steps.norms import find_norms
 from sparsec.passes.graph import Graph
 
+MATCHERS: tuple[Matcher, ...] = (match_arithmetic, match_rounding)
+
 
 class StepMatcher:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, matchers: Sequence[Matcher] = MATCHERS) -> None:
+        self._graph, self._matchers = graph, matchers
         self._norms = find_norms(graph)
 
     def matches(self, value: relax.Expr, axis: int) -> Iterator[Match]:
@@ -25,7 +27,7 @@ class StepMatcher:
         # A norm whose result is now one of our operators has been taken since it was found.
         found = [*(norm for norm in norms if not graph.spec(norm.result, object)), *match_activation(site)]
         for user in graph.users(value):
-            found += [*match_arithmetic(site, user), *match_rounding(site, user)]
+            found += [match for matcher in self._matchers for match in matcher(site, user)]
             chain = graph.spec(user, Chain)
             if chain and graph.arguments(user)[0].same_as(value):
                 if site.is_last_axis or not any(step.constants for step in chain.epilogue):

@@ -1,5 +1,6 @@
 """Where a step is looked for, and what is found."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +42,9 @@ class Site:
         if array.size != shape[self.axis] or array.size not in (1, features):
             return None
         return np.broadcast_to(array.reshape(-1), features).astype(np.float32)
+
+
+Matcher = Callable[[Site, Var], Iterator[Match]]  # the steps that one user of the site's value begins
 
 
 def scalar_of(expr: relax.Expr) -> float | None:

@@ -7,9 +7,9 @@ import numpy as np
 from tvm import relax
 
 from sparsec import ir
-from sparsec.epilogues import Activation, Bias, Gate, Residual, Scale, Step
-from sparsec.epilogues.affine import of_features
+from sparsec.epilogues import Bias
 from sparsec.epilogues.merge import merged
+from sparsec.epilogues.step import known_results
 from sparsec.ops import Linear
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.shapes import float_tensor, only_regroups_tokens, reshaped, ungrouped
@@ -29,11 +29,8 @@ class Producer:
 
     def constants(self) -> np.ndarray:
         """Each feature's value where it does not depend on the input, and NaN elsewhere."""
-        values, operands = np.where(self.layer.weight.used_rows, np.nan, 0), iter(self.operands)
-        with np.errstate(all="ignore"):
-            for step in self.layer.epilogue:
-                values = _evaluate(step, values, next(operands).constants() if step.operands else None)
-        return np.where(np.isfinite(values), values, np.nan)
+        values = np.where(self.layer.weight.used_rows, np.nan, 0)
+        return known_results(self.layer.epilogue, values, [operand.constants() for operand in self.operands])
 
     def keeping(self, graph: Graph, kept: np.ndarray, what: str) -> Var:
         """Emit the layer with only these features."""
@@ -42,7 +39,7 @@ class Producer:
         layer = replace(
             self.layer,
             weight=self.layer.weight.part(rows=kept),
-            epilogue=tuple(of_features(step, kept) for step in self.layer.epilogue),
+            epilogue=tuple(step.of_features(kept) for step in self.layer.epilogue),
             notes=_noted(self.layer, kept, "outputs", what),
         )
         call = ir.call(layer, [graph.arguments(self.var)[0], *operands], float_tensor(*leading, count))
@@ -55,7 +52,7 @@ def find_producer(graph: Graph, tensor: relax.Expr, readers: Sequence[Var]) -> P
     layer, own = _plain_layer(graph, var), _readers(graph, var)
     if not layer or own is None or not set(own) <= set(readers):
         return None
-    if not all(isinstance(step, Bias | Scale | Activation | Gate | Residual) for step in layer.epilogue):
+    if any(step.mixes_features for step in layer.epilogue):
         return None
     x, *tensors = graph.arguments(var)
     sources = [ungrouped(graph, tensor) for tensor in (x, *tensors)]
@@ -112,18 +109,6 @@ def _plain_layer(graph: Graph, var: relax.Expr) -> Linear | None:
     """A quantised layer's grids and groups depend on all its features."""
     layer = graph.spec(var, Linear)
     return layer if type(layer) is Linear and type(layer.weight) is Matrix else None
-
-
-def _evaluate(step: Step, values: np.ndarray, operand: np.ndarray | None) -> np.ndarray:
-    if isinstance(step, Bias):
-        return values + step.values
-    if isinstance(step, Scale):
-        return np.where(step.factors == 0, 0, values * step.factors) + step.shift
-    if isinstance(step, Activation):
-        return step.evaluate(values)
-    if isinstance(step, Gate):
-        return np.where((values == 0) | (operand == 0), 0, values * operand)
-    return values + operand
 
 
 def _noted(layer: Linear, kept: np.ndarray, side: str, what: str) -> tuple[str, ...]:
