@@ -11,16 +11,18 @@ class Heads:
     """Where a query, key or value lies in its argument.
 
     By layout, the argument is "heads": [batch, count, tokens, size]; "tokens": [batch, tokens, features]; or
-    "panels", the same in token panels. In the last two, head h starts at feature `start + h * step`.
+    "panels", the same in token panels. In the last two, head h starts at feature `start + h * step`. A "cache" is
+    like "heads", but each head has room for more tokens than it holds.
     """
 
-    layout: Literal["heads", "tokens", "panels"]
+    layout: Literal["heads", "tokens", "panels", "cache"]
     count: int
     size: int
     features: int = 0
     start: int = 0
     step: int = 0
     rotated: bool = False  # read as x * cos + concat(-second half, first half) * sin
+    stored: str = "float32"  # a cache may be float16
 
 
 @dataclass(frozen=True)

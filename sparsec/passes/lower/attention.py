@@ -8,6 +8,7 @@ from tvm import relax
 from sparsec import ir
 from sparsec.hardware import Cpu
 from sparsec.ops.attention import PlacedAttention, TileMask
+from sparsec.ops.cache import Room
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.shapes import float_tensor, simplified
@@ -26,7 +27,10 @@ def lower_attention(cpu: Cpu) -> tvm.transform.Pass:
                     mask = arguments.pop()
                     if mask not in tiled:
                         tiled[mask] = _tile(graph, mask, chunk_width(cpu), var)
-                    arguments += [tiled[mask], *ir.shape_of(tiled[mask])[:3]]
+                    arguments += [tiled[mask], *ir.shape_of(tiled[mask])[:3], mask, *ir.shape_of(mask)[:3]]
+                for heads, tensor in zip(placed.attention.operands, arguments[3:6], strict=True):
+                    if heads.layout == "cache":
+                        arguments.append(graph.emit(ir.call(Room(), [tensor], relax.ShapeType(ndim=1)), var))
                 bind_kernel(graph, var, attention_kernel(placed, cpu), arguments)
 
     return graph_pass("LowerAttention", rewrite)

@@ -28,7 +28,7 @@ from sparsec.schedules.tir import (
     when,
 )
 
-_UNSEEN = 1e8  # so far below a query's highest mask value, no score gives a key any weight
+UNSEEN = 1e8  # so far below a query's highest mask value, no score gives a key any weight
 
 
 class TiledMask:
@@ -46,6 +46,21 @@ class TiledMask:
             number = number * size + smaller(at, size - 1)
         tile = self._tiles + let(number * (self._keys + 1) * self._width)
         return tile, let(index(tirx.reinterpret("int32", tile[self._keys * self._width])))
+
+
+class PlainMask:
+    """Declares a kernel's arguments: the mask as it was before tiling, then the sizes of its first three axes."""
+
+    def __init__(self, f: Function, keys: Expr) -> None:
+        self._values, self._keys = f.pointer("plain_mask"), keys
+        self._sizes = [f.integer(f"plain_mask_{axis}") for axis in ("batch", "heads", "queries")]
+
+    def rows(self, sequence: Expr, head: Expr, query: Expr) -> tuple[Pointer, Expr]:
+        """One query's row, and the distance to the next head's."""
+        number = index(0)
+        for at, size in zip((sequence, head, query), self._sizes, strict=True):
+            number = number * size + smaller(at, size - 1)
+        return self._values + number * self._keys, smaller(self._sizes[1] - 1, 1) * self._sizes[2] * self._keys
 
 
 @cache
@@ -73,7 +88,7 @@ def _seen_keys(tile: Pointer, keys: Expr, width: int) -> Expr:
     with loop(keys) as key:
         highest.set(tirx.max(tile.load(key * width, width), highest.get()))
     with loop(keys) as key:
-        unseen = highest.get() - tile.load(key * width, width) > splat(_UNSEEN, width)
+        unseen = highest.get() - tile.load(key * width, width) > splat(UNSEEN, width)
         ends.set(tirx.Select(unseen, ends.get(), splat((key + 1).astype("int32"), width)))
     last, seen = let(ends.get()), Register(tirx.const(0, "int32"))
     for lane in range(width):

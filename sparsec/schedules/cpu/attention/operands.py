@@ -55,11 +55,17 @@ class Head:
     number: Expr
     tokens: Expr  # in a sequence
     rotary: Rotary | None = None
+    room: Expr | None = None  # of a cache, in tokens
 
     def readable(self) -> Strided:
         """In place where it can be."""
+        if self.where.stored != "float32":
+            wide = scratch(self.tokens * self.where.size + LINE)
+            with loop(0, self.tokens * self.where.size, LINE) as at:
+                wide[at] = self.row(0)[0].load(at, LINE).astype(f"float32x{LINE}")
+            return Strided(wide, self.where.size, 1)
         if is_read_in_place(self.where):
-            return Strided(*self._row(0), 1)
+            return Strided(*self.row(0), 1)
         stride = let((ceil_div(self.tokens, LINE) | index(1)) * LINE)  # an odd number of lines spreads over the cache
         staged = scratch(self.where.size * stride)
         self.gather(0, self.tokens, staged, stride)
@@ -71,7 +77,7 @@ class Head:
             with self._runs(first, count) as (place, done, length):
                 invoke(_copy_routine(), place, PANEL, block + done, stride, size, length)
         else:
-            invoke(transpose_routine(), *self._row(first), block, stride, count, size)
+            invoke(transpose_routine(), *self.row(first), block, stride, count, size)
         if self.rotary:
             row = (self.sequence * self.tokens + first) * size
             tables = (self.rotary.cos + row, self.rotary.sin + row)
@@ -82,13 +88,14 @@ class Head:
             with self._runs(first, count) as (place, done, length):
                 invoke(_copy_routine(), block + done, stride, place, PANEL, self.where.size, length)
         else:
-            invoke(transpose_routine(), block, stride, *self._row(first), self.where.size, count)
+            invoke(transpose_routine(), block, stride, *self.row(first), self.where.size, count)
 
-    def _row(self, token: Index) -> tuple[Pointer, int]:
+    def row(self, token: Index) -> tuple[Pointer, int]:
         """Its place, and the distance to the next token's."""
         where = self.where
-        if where.layout == "heads":
-            row = (self.sequence * where.count + self.number) * self.tokens + token
+        if where.layout in ("heads", "cache"):
+            room = self.tokens if self.room is None else self.room
+            row = (self.sequence * where.count + self.number) * room + token
             return self.tensor + row * where.size, where.size
         row = self.sequence * self.tokens + token
         return self.tensor + row * where.features + where.start + self.number * where.step, where.features
