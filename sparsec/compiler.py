@@ -12,21 +12,24 @@ import tvm
 from sparsec import backend, progress
 from sparsec.errors import SparsecWarning
 from sparsec.frontend.onnx import source as onnx_file
+from sparsec.frontend.onnx.dropped import dropped_products
 from sparsec.frontend.onnx.importer import import_model
-from sparsec.frontend.onnx.plain_layers import plain_layers
 from sparsec.frontend.onnx.read import Model, read_model
 from sparsec.frontend.onnx.source import Source
+from sparsec.frontend.relax import RelaxSource, import_relax, read_relax
 from sparsec.hardware import Cpu, Gpu, host_triple
 from sparsec.options import Options
 from sparsec.passes import pipeline
+from sparsec.passes.find_layers import plain_products
 from sparsec.passes.manager import blaming, run_passes, write_ir
-from sparsec.plan import LayerPlan
+from sparsec.plan import LayerPlan, Origin
 from sparsec.runtime import toolchain
 from sparsec.runtime.manifest import Layer, Port
 from sparsec.runtime.module import Module, why_not_runnable
 from sparsec.tuner.search import tune_formats
 from sparsec.verify import Report
 from sparsec.verify import verify as verify_module
+from sparsec.verify.relax import verify_relax
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Compiled:
 
 
 def compile(
-    model: Model,
+    model: Model | tvm.IRModule,
     target: str = "cpu",
     arch: str | Sequence[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -68,7 +71,7 @@ def compile(
     precision: int = 32,
     skip_padding: bool = False,
 ) -> Module:
-    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
+    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`, or a Relax `IRModule`.
 
     Args:
         target: "cpu" or "cuda".
@@ -91,7 +94,7 @@ def compile(
 
 
 def compile_model(
-    model: Model | Source,
+    model: Model | tvm.IRModule | Source,
     options: Options,
     inputs: Mapping[str, Any] | None = None,
     inspect: Callable[[Plan], object] = lambda plan: None,
@@ -113,7 +116,7 @@ def plan(model: Model | Source, options: Options, device: Cpu | Gpu | None = Non
     source, device = _read(model), device or options.devices()[0]
     progress.report("importing")
     with blaming("importing"):
-        imported = import_model(source, options)
+        imported = import_relax(source, options) if isinstance(source, RelaxSource) else import_model(source, options)
     write_ir(imported, options.dump_ir, "0-imported")
     passes = pipeline.planning_passes(options, device, [tune_formats(options, device)] if options.tune else [])
     planned = run_passes(imported, passes, "planning", _dump(options, device, "1-planning"))
@@ -131,21 +134,18 @@ def build(*plans: Plan) -> Module:
         return backend.build_variants(map(_lower, plans), inputs, outputs, options.threads, options.weights)
 
 
-def _read(model: Model | Source) -> Source:
+def _read(model: Model | tvm.IRModule | Source) -> Source:
     if isinstance(model, Source):
         return model
     progress.report("reading")
-    return read_model(model)
+    return read_relax(model) if isinstance(model, tvm.IRModule) else read_model(model)
 
 
 def _lower(planned: Plan) -> backend.Lowered:
     options, device = planned.options, planned.device
     passes = pipeline.lowering_passes(options, device)
     lowered = run_passes(planned.ir_module, passes, "lowering", _dump(options, device, "2-lowering"))
-    listed = [(layer.origin.position, _summary(layer)) for layer in planned.layers]
-    listed += plain_layers(planned.source, {position for position, _ in listed})
-    layers = [layer for _, layer in sorted(listed, key=lambda pair: pair[0])]
-    return backend.Lowered(lowered, device, layers, _dump(options, device, "3-code"))
+    return backend.Lowered(lowered, device, _layer_table(planned), _dump(options, device, "3-code"))
 
 
 def _verify(source: Source, module: Module, options: Options, inputs: Mapping[str, Any] | None) -> Report:
@@ -153,6 +153,8 @@ def _verify(source: Source, module: Module, options: Options, inputs: Mapping[st
         message = f"{source.label} was not verified: {reason}. Run `sparsec verify` where the module can run"
         warnings.warn(message, SparsecWarning, stacklevel=4)
         return Report(skipped=reason)
+    if isinstance(source, RelaxSource):
+        return verify_relax(source, module, inputs, options)
 
     def rebuild(part: Source) -> Module:
         return build(plan(part, replace(options, arch=module.arch, tune=False, dump_ir=None)))
@@ -172,9 +174,23 @@ def _named(port: Port, declared: onnx_file.Port) -> Port:
     return replace(port, name=declared.name, shape=shape)
 
 
-def _summary(layer: LayerPlan) -> Layer:
-    origin = layer.origin
-    shape, sparsity = tuple(map(int, origin.shape)), float(origin.sparsity)
-    return Layer(
-        origin.name, origin.operator, shape, sparsity, layer.format, layer.fused, int(layer.bytes), layer.reason
-    )
+def _layer_table(planned: Plan) -> list[Layer]:
+    """Every product with a constant weight, in the file's order, whether or not it has a kernel of its own."""
+    rows: list[tuple[Origin, str, tuple[str, ...], int, str]]
+    rows = [(layer.origin, layer.format, layer.fused, layer.bytes, layer.reason) for layer in planned.layers]
+    rows += [(origin, "dense", (), size, reason) for origin, size, reason in plain_products(planned.imported)]
+    dropped = dropped_products(planned.source, {origin.position for origin, *_ in rows})
+    rows += [(origin, "dense", (), 0, reason) for origin, reason in dropped]
+    return [
+        Layer(
+            origin.name,
+            origin.operator,
+            tuple(map(int, origin.shape)),
+            float(origin.sparsity),
+            format,
+            fused,
+            int(size),
+            reason,
+        )
+        for origin, format, fused, size, reason in sorted(rows, key=lambda row: row[0].position)
+    ]

@@ -86,6 +86,13 @@ def shape_of(tensor: relax.Expr) -> list[Size]:
     return [int(size) if isinstance(size, tirx.IntImm) else size for size in tensor.ty.shape.values]
 
 
+def describe_size(size: tirx.Expr | None) -> int | str | None:
+    """As a port shows it: a number, a name or neither."""
+    if isinstance(size, tirx.IntImm):
+        return int(size)
+    return size.name if isinstance(size, tirx.Var) else None
+
+
 def dtype_of(tensor: relax.Expr) -> str:
     return str(tensor.ty.dtype)
 

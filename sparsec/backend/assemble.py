@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
-from sparsec import progress
+from sparsec import ir, progress
 from sparsec.backend import host, llvm
 from sparsec.backend.functions import Functions
 from sparsec.backend.target import Target, target_for
@@ -80,13 +80,7 @@ def ports_of(main: relax.Function) -> tuple[list[Port], list[Port]]:
 
 def _port(name: str, tensor: relax.TensorType) -> Port:
     sizes = [None] * tensor.ndim if tensor.shape is None else tensor.shape.values
-    return Port(name, str(tensor.dtype), [_describe(size) for size in sizes])
-
-
-def _describe(size: tirx.Expr | None) -> int | str | None:
-    if isinstance(size, tirx.IntImm):
-        return int(size)
-    return size.name if isinstance(size, tirx.Var) else None
+    return Port(name, str(tensor.dtype), [ir.describe_size(size) for size in sizes])
 
 
 def _build_library(lowered: Lowered, target: Target, inputs: Sequence[Port], weights: Weights) -> tuple[bytes, Variant]:

@@ -36,6 +36,10 @@ class Graph:
         """What the block reads but does not bind."""
         return [var for var, users in self._users.items() if users and var not in self._values]
 
+    def position(self, var: Var) -> int:
+        """Among the bindings that the block began with."""
+        return next(at for at, bound in enumerate(self._order) if bound.same_as(var))
+
     def value(self, expr: relax.Expr) -> relax.Expr | None:
         """What a variable of this block is bound to."""
         return None if not isinstance(expr, relax.Var) or expr in self._casts else self._values.get(expr)
@@ -63,9 +67,9 @@ class Graph:
         users = self.users(var)
         return users[0] if len(users) == 1 and var not in self._read_outside else None
 
-    def emit(self, value: relax.Expr, before: Var) -> Var:
+    def emit(self, value: relax.Expr, before: Var, name: str = "value") -> Var:
         value = self._builder.normalize(value)
-        var = (relax.DataflowVar if self._dataflow else Var)("value", value.ty)
+        var = (relax.DataflowVar if self._dataflow else Var)(name, value.ty)
         self._before[before].append(var)
         self._bind(var, value)
         return var

@@ -9,6 +9,7 @@ from sparsec.hardware import Cpu, Gpu
 from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
+from sparsec.passes.find_layers import find_layers
 from sparsec.passes.fuse.attention import fuse_attention
 from sparsec.passes.fuse.epilogues import fuse_epilogues
 from sparsec.passes.fuse.experts import route_experts
@@ -49,6 +50,7 @@ def planning_passes(
 ) -> list[tvm.transform.Pass]:
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
     analysis = [
+        find_layers(),
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
         find_integer_layers(),

@@ -42,7 +42,6 @@ from sparsec.frontend.onnx.values import (
 )
 from sparsec.ir import Size
 from sparsec.ops.sizes import Computed
-from sparsec.sparsity.matrix import Matrix
 
 _LARGEST_READ = 2**40  # leaves room for arithmetic on a size such as Slice's "to the end"
 
@@ -61,7 +60,6 @@ class Graph:
         self.builder = relax.BlockBuilder()
         self.facts = Facts()
         self.node_name = "input"
-        self.matrices: dict[object, tuple[Value, Matrix]] = {}  # lets layers that share a weight share its Matrix
         self._constants: dict[int, tuple[Value, relax.Expr]] = {}
         self._emitted: dict[object, tuple[Value, Any]] = {}  # valid only in the current branch
 

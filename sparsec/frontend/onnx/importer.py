@@ -16,8 +16,8 @@ from sparsec.options import Options
 def import_model(source: Source, options: Options) -> tvm.IRModule:
     """`main` takes the file's inputs in order and returns a tuple of its outputs.
 
-    Every tensor has a static rank and a fixed or symbolic shape. Products with a constant weight are `ops.Linear`
-    and `ops.Convolution`. Half-precision tensors are float32 between the function's edges.
+    Every tensor has a static rank and a fixed or symbolic shape. A product's constant operand is a `StoredWeight`.
+    Half-precision tensors are float32 between the function's edges.
     """
     names = [port.name for port in source.outputs]
     functions.check_supported(live_nodes(source.nodes, names).values(), source.opsets)

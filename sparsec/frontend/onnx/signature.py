@@ -14,8 +14,7 @@ from sparsec.ir import Size
 
 def parameters(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]], facts: Facts) -> list[relax.Var]:
     """Dimensions with one name are one size, so fixing it for one input fixes it for all."""
-    _check_names(ports, fixed)
-    named: dict[str, Size] = dict(_fixed_dimensions(ports, fixed))
+    named: dict[str, Size] = dict(fixed_dimensions(ports, fixed))
     result = []
     for port in ports:
         check_dtype(port, "Input")
@@ -52,7 +51,8 @@ def _check_names(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]]) -> N
             raise OptionError(f"input_shapes names {name!r}, which is not an input.{hint} The inputs are {listed}.")
 
 
-def _fixed_dimensions(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]]) -> dict[str, int]:
+def fixed_dimensions(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    _check_names(ports, fixed)
     sizes: dict[str, int] = {}
     setters: dict[str, str] = {}
     for port in ports:

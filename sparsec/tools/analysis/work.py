@@ -12,6 +12,7 @@ from sparsec.compiler import Plan
 from sparsec.hardware import Cpu, Gpu
 from sparsec.ops import Layer
 from sparsec.ops.loops import Loop
+from sparsec.passes.find_layers import find_layers
 from sparsec.sparsity.matrix import Matrix
 
 _READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
@@ -51,7 +52,7 @@ def rates_of(device: Cpu | Gpu) -> Rates:
 def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     """Products and softmaxes are counted as imported, since planning may merge them into operators of its own."""
     rates = rates_of(plan.device)
-    imported = _Sized(plan.imported["main"], [shapes[port.name] for port in plan.source.inputs])
+    imported = _Sized(find_layers()(plan.imported)["main"], [shapes[port.name] for port in plan.source.inputs])
     layers, flops, softmax_values = {}, 0, 0
     for call, repeats in imported.calls():
         name = ir.operator_name(call)

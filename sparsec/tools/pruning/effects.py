@@ -47,7 +47,8 @@ def split_batch(source: Source, inputs: Mapping[str, Any]) -> list[Feeds]:
 
 
 def input_strengths(source: Source, weights: Sequence[Weight], batches: Sequence[Feeds]) -> dict[Weight, np.ndarray]:
-    """For each layer, the root mean square of each of its input features."""
+    """For each layer, the root mean square of each of its input features, where those can be observed."""
+    weights = [weight for weight in weights if weight.activation]
     sums: dict[Weight, Any] = dict.fromkeys(weights, 0.0)
     counts = dict.fromkeys(weights, 0)
     try:

@@ -1,9 +1,9 @@
-"""Find the stored tensor behind each layer of an ONNX file, and choose the layers to prune."""
+"""The weights of an ONNX file's layers, and which of them to prune."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx
@@ -11,29 +11,17 @@ import onnx
 from sparsec.errors import OptionError
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import matches
+from sparsec.tools.pruning.fixed import fixed_kind
+from sparsec.tools.pruning.tracing import Traced, Tracer, View, stored
 
-_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention")
-_CONVOLUTIONS = ("Conv", "FusedConv")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-
-
-@dataclass(frozen=True)
-class View:
-    """A stored tensor with its axes reordered, and perhaps multiplied by an earlier pruning mask."""
-
-    tensor: str
-    axes: tuple[int, ...]
-    mask: str | None = None
-
-    def transposed(self, order: Sequence[int]) -> "View":
-        return replace(self, axes=tuple(self.axes[axis] for axis in order))
+_MULTIPLY_THEIR_INPUT = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "GemmFastGelu", "Attention", "Conv", "FusedConv")
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str  # the layer's
     view: View  # outputs first; a convolution's input channels last, so that blocks and groups run along them
-    activation: str  # the value that it multiplies
+    activation: str  # the value that it multiplies, or "" if that is inside a node, such as an LSTM's state
     feature_axis: int  # of that value
     groups: int = 1
     protection: str | None = None  # why it is left alone unless it is asked for
@@ -43,7 +31,7 @@ class Weight:
         if self.view.mask:
             values = values * stored(source, self.view.mask).astype(np.float32)
         ordered = values.transpose(self.view.axes)
-        return ordered.reshape(len(ordered), -1)
+        return ordered.reshape(math.prod(ordered.shape[: self.view.output_axes]), -1)
 
     def zeroed(self, source: Source, goes: np.ndarray) -> np.ndarray:
         """A copy of the stored tensor, with zeros where `goes`, shaped as `matrix`, is true."""
@@ -53,34 +41,26 @@ class Weight:
         return values
 
 
-def stored(source: Source, name: str) -> np.ndarray:
-    value = source.constants[name]
-    return value if isinstance(value, np.ndarray) else value.toarray()
-
-
 def find_weights(source: Source) -> list[Weight]:
     """Every floating-point weight of a product or a convolution, once each, in the order that they run."""
-    views = {
-        name: View(name, tuple(range(value.ndim)))
-        for name, value in source.constants.items()
-        if value.ndim >= 2 and value.dtype.name in _FLOATS and min(value.shape) > 0
-    }
-    weights: dict[int, Weight] = {}
-    for position, node in enumerate(source.nodes):
-        if view := _view_made_by(node, views, source):
-            views[node.output[0]] = view
-        elif weight := _weight_of(node, views, source):
-            weights[position] = weight
-    reasons = dict.fromkeys((weights[position].view.tensor for position in _last_layers(source, weights)), "last layer")
-    if weights:
-        reasons[weights[min(weights)].view.tensor] = "first layer"
+    tracer = Tracer(source)
+    traced = list(tracer.products())
+    holders = {each.position for each in traced}
+    last = _last_layers(source, holders)
+    alone = [each for each in traced if sum(other.position == each.position for other in traced) == 1]
+    reasons = {each.view.tensor: "last layer" for each in alone if each.position in last}
+    if traced and traced[0] in alone:
+        reasons[traced[0].view.tensor] = "first layer"
+    stacks = {each.view.tensor for each in traced if each.view.output_axes > 1}
     for node in source.nodes:
-        if node.op_type == "Gather" and node.input[0] in views:
-            reasons[views[node.input[0]].tensor] = "embedding"
+        if node.op_type == "Gather" and (table := tracer.tensors.get(node.input[0])) and table not in stacks:
+            reasons[table] = "embedding"
     unique: dict[str, Weight] = {}
-    for weight in weights.values():
-        tensor = weight.view.tensor
-        unique.setdefault(tensor, replace(weight, protection=reasons.get(tensor, weight.protection)))
+    for each in traced:
+        if (tensor := each.view.tensor) not in unique:
+            weight = _weight_of(each, source.nodes[each.position])
+            protection = fixed_kind(weight.matrix(source)) or reasons.get(tensor, weight.protection)
+            unique[tensor] = replace(weight, protection=protection)
     return list(unique.values())
 
 
@@ -107,52 +87,25 @@ def reasons_to_skip(weights: Sequence[Weight], include: Sequence[str], exclude: 
     return [reason(weight) for weight in weights]
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+def _weight_of(traced: Traced, node: onnx.NodeProto) -> Weight:
+    """The node's own input is what the weight multiplies, unless the node is more than one product."""
+    product, view = traced.product, traced.view
+    name = (
+        product.weight.name
+        if product.weight.name.startswith(node.name or "\0") or traced.operand is None
+        else view.tensor
+    )
+    own = node.op_type in _MULTIPLY_THEIR_INPUT and traced.operand in node.input[:2] and view.output_axes == 1
+    side = int(traced.operand == node.input[0])
+    activation = node.input[side] if own else ""
+    if convolve := product.convolve:
+        depthwise = convolve.groups > 1 and product.shape[1] == 1
+        return Weight(name, view, activation, 1, convolve.groups, "depthwise" if depthwise else None)
+    flipped = any(entry.name == ("transA", "transB")[side] and entry.i for entry in node.attribute)
+    return Weight(name, view, activation, -1 if flipped == bool(side) else -2)
 
 
-def _view_made_by(node: onnx.NodeProto, views: Mapping[str, View], source: Source) -> View | None:
-    view = views.get(node.input[0]) if node.input else None
-    if view and node.op_type in ("Identity", "Cast"):
-        return view
-    if view and node.op_type == "Transpose":
-        order = _attributes(node).get("perm", range(len(view.axes))[::-1])
-        return view.transposed(order) if sorted(order) == sorted(view.axes) else None
-    if node.op_type == "Mul" and len(node.input) == 2:
-        for name, mask in (node.input, node.input[::-1]):
-            if name in views and mask in source.constants:
-                view = views[name]
-                unmoved = view.axes == tuple(sorted(view.axes)) and not view.mask
-                same = source.constants[mask].shape == source.constants[view.tensor].shape
-                if unmoved and same and np.isin(stored(source, mask), (0, 1)).all():
-                    return replace(view, mask=mask)
-    return None
-
-
-def _weight_of(node: onnx.NodeProto, views: Mapping[str, View], source: Source) -> Weight | None:
-    if node.op_type not in (*_PRODUCTS, *_CONVOLUTIONS) or len(node.input) < 2:
-        return None
-    left, right = views.get(node.input[0]), views.get(node.input[1])
-    view = right or left
-    if view is None or (left and right):
-        return None
-    name, attributes = node.name or view.tensor, _attributes(node)
-    if node.op_type in _CONVOLUTIONS:
-        if left:
-            return None
-        groups = attributes.get("group", 1)
-        depthwise = groups > 1 and source.constants[view.tensor].shape[view.axes[1]] == 1
-        view = view.transposed((0, *range(2, len(view.axes)), 1))
-        return Weight(name, view, node.input[0], 1, groups, "depthwise" if depthwise else None)
-    if len(view.axes) != 2:
-        return None
-    flip_left, flip_right = attributes.get("transA", 0), attributes.get("transB", 0)
-    if right:
-        return Weight(name, view if flip_right else view.transposed((1, 0)), node.input[0], -2 if flip_left else -1)
-    return Weight(name, view.transposed((1, 0)) if flip_left else view, node.input[1], -1 if flip_right else -2)
-
-
-def _last_layers(source: Source, weights: Mapping[int, Weight]) -> list[int]:
+def _last_layers(source: Source, weights: Collection[int]) -> list[int]:
     """The positions of the layers that no other layer follows."""
     feeds_a_layer: set[str] = set()
     last = []

@@ -1,10 +1,11 @@
-"""Convolutions. One with a constant weight becomes a layer."""
+"""Convolutions."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from tvm import relax, te, tirx
 
+from sparsec import ir
 from sparsec.errors import ModelError, UnsupportedError
 from sparsec.frontend.onnx import weights
 from sparsec.frontend.onnx.graph import Graph
@@ -13,26 +14,41 @@ from sparsec.frontend.onnx.operators.products import multiply
 from sparsec.frontend.onnx.operators.slicing import padded
 from sparsec.frontend.onnx.registry import operator
 from sparsec.frontend.onnx.sizes import all_of, equal, expression, most, product, spell_shape
-from sparsec.frontend.onnx.values import Value
+from sparsec.frontend.onnx.values import Value, dtype_of
 from sparsec.frontend.onnx.windows import convolution_window, padding_mode, steps_of
 from sparsec.ir import Size
+from sparsec.ops.weights import Convolve
 
 
 @operator("Conv")
 def conv(node: Node) -> Value:
-    graph, value, weight = node.graph, node.value(0), node.value(1)
-    if weights.is_weight(weight) and weight.ndim > 2:
-        return with_bias(node, weights.convolution(node, value, weights.weight_of(node, 1, weight)))
-    window, value = convolution_window(node, value, node.shape(1))
-    rank, pads = len(window.sizes), window.pads
-    if rank > 3:
-        raise UnsupportedError("has more than three image dimensions and a weight that is not constant")
-    value = padded(graph, value, [0, 0, *pads[:rank]], [0, 0, *pads[rank:]], "constant", np.zeros((), node.dtype(0)))
-    convolve = getattr(relax.op.nn, f"conv{rank}d")
-    result = convolve(
-        graph.tensor(value), node.tensor(1), window.strides, 0, window.dilations, node.attribute("group", 1)
+    weight = node.value(1)
+    return with_bias(
+        node, convolve(node, node.value(0), weights.stored(node, 1, weight) if weights.is_weight(weight) else weight)
     )
-    return with_bias(node, graph.conform(graph.emit(result), [node.shape(0)[0], node.shape(1)[0], *window.output]))
+
+
+def convolve(node: Node, value: Value, weight: Value) -> Value:
+    """With the node's attributes, which are those of Conv, and without a bias."""
+    graph, groups = node.graph, node.attribute("group", 1)
+    window, value = convolution_window(node, value, graph.shape(weight))
+    graph.facts.require(dtype_of(value) == dtype_of(weight), "an input and a weight of one type")
+    rank, pads, shape = len(window.sizes), window.pads, [graph.shape(value)[0], graph.shape(weight)[0], *window.output]
+    if rank > 3 or not all(isinstance(size, int) and size > 0 for size in window.output):
+        if weights.is_stored(graph, weight) and dtype_of(weight) == "float32":
+            fixed = all(isinstance(pad, int) for pad in pads)
+            same = None if fixed else padding_mode(node).removeprefix("SAME_").lower()
+            spec = Convolve(window.strides, window.dilations, groups, pads if fixed else (0,) * len(pads), same)
+            kind = relax.TensorType([expression(size) for size in graph.settle(shape)], "float32")
+            return graph.emit(ir.call(spec, [graph.tensor(value), weight], kind))
+        if rank > 3:
+            raise UnsupportedError("has more than three image dimensions and a weight that is not constant")
+    if not weights.is_stored(graph, weight) or not all(isinstance(pad, int) for pad in pads):
+        zero = np.zeros((), dtype_of(value))
+        value, pads = padded(graph, value, [0, 0, *pads[:rank]], [0, 0, *pads[rank:]], "constant", zero), (0,)
+    plain = getattr(relax.op.nn, f"conv{rank}d")
+    result = plain(graph.tensor(value), graph.tensor(weight), window.strides, pads, window.dilations, groups)
+    return graph.conform(graph.emit(result), shape)
 
 
 def with_bias(node: Node, result: Value, index: int = 2) -> Value:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from sparsec.errors import ModelError, UnsupportedError
-from sparsec.frontend.onnx import weights
 from sparsec.frontend.onnx.node import Node
+from sparsec.frontend.onnx.operators.products import multiply
 from sparsec.frontend.onnx.registry import MICROSOFT, operator
 from sparsec.frontend.onnx.sizes import product
 from sparsec.frontend.onnx.values import Value
@@ -70,7 +70,7 @@ def _swiglu(node: Node, x: Value, expert: int, width: int) -> Value:
 
 def _layer(node: Node, x: Value, index: int, expert: int, name: str, rows: slice = slice(None)) -> Value:
     own = node.renamed(f"expert{expert}/{name}")
-    result = weights.linear(own, x, weights.weight_of(own, index, node.constant(index)[expert, rows]))
+    result = multiply(own, x, node.constant(index)[expert, rows].T, inputs=(0, index))
     if not node.has(index + 1):
         return result
     if node.constant(index + 1).shape != node.constant(index).shape[:2]:

@@ -1,4 +1,4 @@
-"""Matrix products. One with a constant weight becomes a layer."""
+"""Matrix products."""
 
 import math
 import string
@@ -11,7 +11,7 @@ from sparsec.frontend.onnx import weights
 from sparsec.frontend.onnx.graph import Graph
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.registry import operator
-from sparsec.frontend.onnx.sizes import spell_shape
+from sparsec.frontend.onnx.sizes import spell, spell_shape
 from sparsec.frontend.onnx.values import Value, dense, dtype_of, is_constant, is_float, is_sparse
 
 _LARGEST_FOLDED_PRODUCT = 1 << 28  # elements; a low-rank update of a weight is larger than its factors
@@ -25,26 +25,26 @@ def matmul(node: Node) -> Value:
 def multiply(node: Node, left: Value, right: Value, scale: float = 1.0, inputs: tuple[int, int] = (0, 1)) -> Value:
     """`scale * left @ right`. The operands derive from the node's inputs with these indices."""
     graph = node.graph
-    ranks = len(graph.shape(left)), len(graph.shape(right))
-    if 0 in ranks:
+    if not (graph.shape(left) and graph.shape(right)):
         raise ModelError("cannot multiply scalars")
-    if _is_matrix(right) and not is_constant(left):
-        values = right.reshape(1, -1) if ranks[1] == 1 else graph.transpose(right.reshape(right.shape[-2:]), [1, 0])
-        result = weights.linear(node, left, weights.weight_of(node, inputs[1], values), scale)
-        shape = graph.shape(result)
-        return graph.reshape(result, shape[:-1] if ranks[1] == 1 else [1] * (ranks[1] - max(ranks[0], 2)) + shape)
-    if _is_matrix(left) and not is_constant(right):
-        weight = weights.weight_of(node, inputs[0], left.reshape(-1, left.shape[-1]))
-        result = swap_last(graph, weights.linear(node, swap_last(graph, right), weight, scale))
-        shape = graph.shape(result)
-        if ranks[0] == 1:
-            return graph.reshape(result, shape[:-2] + shape[-1:] if ranks[1] > 1 else [])
-        return graph.reshape(result, [1] * (ranks[0] - max(ranks[1], 2)) + shape)
-    return scaled(graph, plain_product(graph, left, right), scale)
+    first = is_constant(left)
+    constant, value = (left, right) if first else (right, left)
+    if is_constant(value) or not weights.is_weight(constant):
+        return scaled(graph, plain_product(graph, left, right), scale)
+    own, rest = (scale, 1.0) if is_float(constant) else (1.0, scale)
+    return scaled(graph, weighted(graph, value, weights.stored(node, inputs[not first], constant, own), first), rest)
 
 
-def _is_matrix(value: Value) -> bool:
-    return weights.is_weight(value) and math.prod(value.shape[:-2]) == 1
+def weighted(graph: Graph, value: Value, weight: relax.Expr, first: bool) -> Value:
+    """`value @ weight`, or with the weight first."""
+    shape, own, order = graph.shape(value), graph.shape(weight), -1 if first else 1
+    if math.prod(own[:-2]) > 1:
+        return plain_product(graph, *(value, weight)[::order])
+    axis, inputs = (-min(len(shape), 2), own[-1]) if first else (-1, own[-2:][0])
+    need = f"{inputs} input features to match its weight, but is given {spell(shape[axis])}"
+    shape[axis] = graph.facts.unify(shape[axis], inputs, need)
+    graph.facts.require(dtype_of(value) == dtype_of(weight), "operands of one type")
+    return graph.emit(relax.op.matmul(*(graph.tensor(graph.reshape(value, shape)), weight)[::order]))
 
 
 def swap_last(graph: Graph, value: Value) -> Value:
@@ -60,7 +60,7 @@ def scaled(graph: Graph, value: Value, scale: float) -> Value:
 
 
 def plain_product(graph: Graph, left: Value, right: Value) -> Value:
-    """`left @ right`, which is never a layer."""
+    """`left @ right`."""
     first, second = graph.shape(left), graph.shape(right)
     need = f"operands that can be multiplied, but is given {spell_shape(first)} and {spell_shape(second)}"
     graph.facts.require(dtype_of(left) == dtype_of(right), "operands of one type")

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from tvm import relax
 
+from sparsec.frontend.onnx import weights
 from sparsec.frontend.onnx.graph import Graph
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.values import Deferred
-from sparsec.frontend.onnx.weights import Weight
 from sparsec.sparsity.quantised import QuantisedMatrix
 
 
@@ -43,7 +44,7 @@ class QuantisedConstant(Deferred):
         stored, zero, scale = (array.transpose(order) for array in (self.stored, self.zero, self.scale))
         return replace(self, stored=stored, zero=zero, scale=scale, axis=list(order).index(self.axis))
 
-    def as_weight(self, node: Node, index: int) -> Weight | None:
+    def as_weight(self, node: Node, index: int, factor: float = 1.0) -> relax.Expr | None:
         """Taken as [outputs, inputs, *window]. None if it is over 8 bits, or its scales suit no narrow kernel."""
         shape, scale = self.stored.shape, self.scale
         grouped = self.block > 1 and self.axis == 1 and len(shape) == 2
@@ -57,5 +58,4 @@ class QuantisedConstant(Deferred):
         if levels.dtype != np.int8 and levels.min() >= -128 and levels.max() <= 127:
             levels = levels.astype(np.int8)
         matrix = QuantisedMatrix(levels, scale.reshape(len(scale), -1), self.block if grouped else None)
-        name = node.proto.name or node.scope.stored_name(node.proto.input[index])
-        return Weight(name, tuple(map(int, shape)), matrix, "int8")
+        return weights.stored(node, index, matrix, factor, shape)

@@ -1,11 +1,10 @@
-"""Products whose constant operand is quantised become layers with a `QuantisedMatrix`."""
+"""Products whose constant operand is quantised keep it as a `QuantisedMatrix`."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sparsec.frontend.onnx import weights
 from sparsec.frontend.onnx.graph import Graph
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.operators import convolution, products
@@ -29,19 +28,20 @@ def multiply(node: Node, left: Value, right: Value, inputs: tuple[int, int], sca
     """As `operators.products.multiply`, for operands that may be deferred."""
     graph = node.graph
     if _is_matrix(right) and not _is_known(left) and graph.shape(left):
-        if weight := right.transposed([1, 0]).as_weight(node, inputs[1]):
-            return weights.linear(node, left, weight, scale)
+        if (weight := right.transposed([1, 0]).as_weight(node, inputs[1], scale)) is not None:
+            return products.weighted(graph, left, products.swap_last(graph, weight), first=False)
     elif _is_matrix(left) and not _is_known(right) and graph.shape(right):
-        if weight := left.as_weight(node, inputs[0]):
-            return swapped(graph, weights.linear(node, swapped(graph, right), weight, scale))
+        if (weight := left.as_weight(node, inputs[0], scale)) is not None:
+            return products.weighted(graph, right, weight, first=True)
     return products.multiply(node, graph.resolve(left), graph.resolve(right), scale, inputs)
 
 
 def convolve(node: Node, value: Value, kernel: Value, index: int) -> Value:
     """With the node's attributes and no bias. The kernel derives from the input of this index."""
     graph = node.graph
-    if isinstance(kernel, QuantisedConstant) and kernel.stored.ndim > 2 and (weight := kernel.as_weight(node, index)):
-        return weights.convolution(node, graph.resolve(value), weight)
+    if isinstance(kernel, QuantisedConstant) and kernel.stored.ndim > 2:
+        if (weight := kernel.as_weight(node, index)) is not None:
+            return convolution.convolve(node, graph.resolve(value), weight)
     return convolution.conv(replace(node, inputs=[value, kernel]))
 
 

@@ -1,0 +1,91 @@
+"""Turn the products that have a constant weight into `ops.Linear` and `ops.Convolution`, whatever the frontend."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from sparsec import ir, ops
+from sparsec.ops.weights import StoredWeight
+from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.products import Product, product_at, products_of
+from sparsec.passes.shapes import float_tensor, same_shape
+from sparsec.plan import Origin
+from sparsec.sparsity.matrix import Matrix
+
+Shared = dict[object, tuple[np.ndarray, Matrix]]  # by the values' place in memory, which the array keeps taken
+
+
+def find_layers() -> tvm.transform.Pass:
+    shared: Shared = {}
+
+    def rewrite(graph: Graph) -> None:
+        for var in graph:
+            if (product := product_at(graph, var)) and not product.refusal:
+                graph.replace(var, _layer_call(graph, var, product, _matrix_of(product, shared)))
+        for var in graph:
+            if weight := graph.spec(var, StoredWeight):
+                graph.replace(var, _constant(weight, var))
+
+    return graph_pass("FindLayers", rewrite)
+
+
+def plain_products(module: tvm.IRModule) -> Iterator[tuple[Origin, int, str]]:
+    """Those that `find_layers` leaves to the default kernels, each with its weight's bytes and the reason."""
+    for product in products_of(module):
+        if product.refusal:
+            size = math.prod(product.shape) * np.dtype(ir.dtype_of(product.operand)).itemsize
+            yield _origin(product, _matrix_of(product, {})), size, product.refusal
+
+
+def _matrix_of(product: Product, shared: Shared) -> Matrix:
+    """Layers that share a weight share its Matrix, and so all that is worked out about it."""
+    values = product.weight.values
+    if isinstance(values, Matrix):
+        return values
+    values = values.reshape(product.shape[0] if product.convolve else math.prod(product.shape[:-1]), -1)
+    if not isinstance(values, np.ndarray):
+        return Matrix(values)
+    key = (values.ctypes.data, values.shape, values.strides, values.dtype)
+    if key not in shared:
+        shared[key] = values, Matrix(values if values.dtype.kind == "f" else values.astype(np.float32))
+    return shared[key][1]
+
+
+def _origin(product: Product, matrix: Matrix) -> Origin:
+    weight, shape = product.weight, product.shape if product.convolve or product.refusal else matrix.shape
+    return Origin(weight.name, weight.operator, shape, matrix.sparsity, weight.position, product.dtype)
+
+
+def _layer_call(graph: Graph, var: Var, product: Product, matrix: Matrix) -> relax.Expr:
+    origin, x, outputs = _origin(product, matrix), product.operand, matrix.shape[0]
+    if product.weight.scale != 1:
+        matrix = matrix.scaled(np.full(outputs, product.weight.scale))
+    if product.convolve:
+        spec = ops.Convolution(origin=origin, weight=matrix, window=product.shape[2:], **asdict(product.convolve))
+        return ir.call(spec, [x], var.ty)
+    rank = x.ty.ndim
+    swap = [*range(rank - 2), rank - 1, rank - 2] if product.weight_first and rank > 1 else None
+    if swap:
+        x = graph.emit(relax.op.permute_dims(x, swap), var, var.name)
+    shape = [*ir.shape_of(x)[:-1], outputs]
+    result = ir.call(ops.Linear(origin=origin, weight=matrix), [x], float_tensor(*shape))
+    if swap:
+        result, shape = relax.op.permute_dims(graph.emit(result, var, var.name), swap), [shape[at] for at in swap]
+    if same_shape(shape, ir.shape_of(var)):
+        return result
+    if any(isinstance(size, int) and size == 0 for size in shape):  # Relax's reshape reads a 0 as "unchanged"
+        return relax.op.zeros(var.ty.shape, "float32")
+    return relax.op.reshape(graph.emit(result, var, var.name), var.ty.shape)
+
+
+def _constant(weight: StoredWeight, var: Var) -> relax.Expr:
+    values = weight.values
+    array = (
+        values.dense() if isinstance(values, Matrix) else values if isinstance(values, np.ndarray) else values.toarray()
+    )
+    array = array.astype(ir.dtype_of(var), copy=False).reshape(ir.shape_of(var))
+    return ir.constant(array if weight.scale == 1 else array * weight.scale)

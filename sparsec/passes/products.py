@@ -1,0 +1,101 @@
+"""Recognise the products that have a constant weight. The compiler, its layer table and `prune` all ask here."""
+
+import math
+from dataclasses import dataclass, replace
+
+import tvm
+from tvm import relax
+
+from sparsec import ir
+from sparsec.ops.weights import Convolve, StoredWeight
+from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.sparsity.matrix import Matrix
+
+_CONVOLUTIONS = {"nn.conv1d": "W", "nn.conv2d": "HW", "nn.conv3d": "DHW"}  # with the axes of their images
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    weight: StoredWeight  # its values are [*stack, outputs, inputs], or [outputs, inputs, *window]
+    shape: tuple[int, ...]  # of those values
+    operand: relax.Expr  # what the weight multiplies
+    weight_first: bool = False
+    convolve: Convolve | None = None
+
+    @property
+    def dtype(self) -> str:
+        """As the file stores the weight."""
+        return "int8" if isinstance(self.weight.values, Matrix) else str(self.weight.values.dtype)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it cannot be a layer."""
+        if (dtype := ir.dtype_of(self.operand)) != "float32":
+            return f"the sparse kernels do not take {dtype}"
+        if not self.convolve and math.prod(self.shape[:-2]) > 1:
+            return "the sparse kernels take one matrix, and its weight is a stack of them"
+        return None
+
+
+def products_of(module: tvm.IRModule) -> list[Product]:
+    """Of a module as a frontend gave it, in the file's order."""
+    found: list[Product] = []
+    graph_pass("ListProducts", lambda graph: found.extend(filter(None, (product_at(graph, v) for v in graph))))(module)
+    return sorted(found, key=lambda product: product.weight.position)
+
+
+def product_at(graph: Graph, var: Var) -> Product | None:
+    if graph.operator(var) == "matmul":
+        left, right = graph.arguments(var)
+        return _matrix_product(graph, var, left, right, False) or _matrix_product(graph, var, right, left, True)
+    if convolve := graph.spec(var, Convolve) or _convolve_of(graph, var):
+        image, kernel = graph.arguments(var)
+        if weight := _weight_of(graph, var, kernel):
+            return Product(weight, _fixed_shape(kernel), image, convolve=convolve)
+    return None
+
+
+def _matrix_product(graph: Graph, var: Var, operand: relax.Expr, constant: relax.Expr, first: bool) -> Product | None:
+    swapped = _swaps_last_axes(graph, constant)
+    if not (weight := _weight_of(graph, var, graph.arguments(constant)[0] if swapped else constant)):
+        return None
+    values = weight.values
+    if isinstance(values, Matrix):
+        assert first != swapped, "a Matrix has its outputs first"
+    elif values.ndim == 1:
+        values = values.reshape(1, -1)
+    elif first == swapped:
+        values = values.transpose((*range(values.ndim - 2), values.ndim - 1, values.ndim - 2))
+    return Product(replace(weight, values=values), tuple(map(int, values.shape)), operand, first)
+
+
+def _weight_of(graph: Graph, product: Var, operand: relax.Expr) -> StoredWeight | None:
+    """A plain constant's layer is named after the product's variable."""
+    if (values := ir.array_of(operand)) is None or not values.size:
+        return graph.spec(operand, StoredWeight)
+    operator = "MatMul" if graph.operator(product) == "matmul" else "Conv"
+    return StoredWeight(values, product.name, operator, graph.position(product))
+
+
+def _swaps_last_axes(graph: Graph, expr: relax.Expr) -> bool:
+    if graph.operator(expr) != "permute_dims" or expr.ty.ndim != 2:
+        return False
+    axes = graph.attributes(expr).axes
+    return axes is None or int(axes[0]) % 2 == 1
+
+
+def _convolve_of(graph: Graph, var: Var) -> Convolve | None:
+    if not (image := _CONVOLUTIONS.get(graph.operator(var) or "")):
+        return None
+    attributes = graph.attributes(var)
+    layouts = map(str, (attributes.data_layout, attributes.kernel_layout, attributes.out_layout))
+    if list(layouts) != [f"NC{image}", f"OI{image}", f"NC{image}"]:
+        return None
+    strides, dilations, pads = (
+        tuple(map(int, sizes)) for sizes in (attributes.strides, attributes.dilation, attributes.padding)
+    )
+    return Convolve(strides, dilations, int(attributes.groups), pads)
+
+
+def _fixed_shape(tensor: relax.Expr) -> tuple[int, ...]:
+    return tuple(map(int, ir.shape_of(tensor)))
