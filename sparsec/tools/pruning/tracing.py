@@ -121,24 +121,12 @@ def _view_of(product: Product, blanks: Mapping[str, np.ndarray]) -> View | None:
     if name is None:
         return None
     blank = blanks[name]
-    if values.shape == product.shape and (values.ndim, values.size) == (blank.ndim, blank.size):
-        by_stride = sorted(range(blank.ndim), key=lambda axis: (-values.strides[axis], -values.shape[axis]))
-        if [values.shape[axis] for axis in by_stride] == list(blank.shape) or values.flags.c_contiguous:
-            order = (
-                list(range(blank.ndim))
-                if values.shape == blank.shape and values.flags.c_contiguous
-                else np.argsort(by_stride).tolist()
-            )
-            if product.convolve:  # input channels last, so that blocks and groups run along them
-                return View(name, (order[0], *order[2:], order[1]))
-            return View(name, tuple(order), output_axes=blank.ndim - 1)
-    inner = range(1, values.ndim) if product.convolve else [values.ndim - 1]
+    inner = [*range(2, values.ndim), 1] if product.convolve else [values.ndim - 1]  # blocks run along the channels
+    if (values.shape, values.strides) == (blank.shape, blank.strides):
+        return View(name, (*range(values.ndim - len(inner)), *inner), output_axes=values.ndim - len(inner))
     spans = [(values.strides[axis], values.strides[axis] * values.shape[axis]) for axis in inner]
-    inputs = [
-        axis
-        for axis, step in enumerate(blank.strides)
-        if blank.shape[axis] > 1 and any(low <= step < high for low, high in spans)
-    ]
+    steps = [(axis, step) for axis, step in enumerate(blank.strides) if blank.shape[axis] > 1]
+    inputs = list(dict.fromkeys(axis for low, high in spans for axis, step in steps if low <= step < high))
     outputs = [axis for axis in range(blank.ndim) if axis not in inputs]
     if not outputs or math.prod(blank.shape[axis] for axis in inputs) < 2:
         return None

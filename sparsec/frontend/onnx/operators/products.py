@@ -43,8 +43,9 @@ def weighted(graph: Graph, value: Value, weight: relax.Expr, first: bool) -> Val
     axis, inputs = (-min(len(shape), 2), own[-1]) if first else (-1, own[-2:][0])
     need = f"{inputs} input features to match its weight, but is given {spell(shape[axis])}"
     shape[axis] = graph.facts.unify(shape[axis], inputs, need)
-    graph.facts.require(dtype_of(value) == dtype_of(weight), "operands of one type")
-    return graph.emit(relax.op.matmul(*(graph.tensor(graph.reshape(value, shape)), weight)[::order]))
+    tensor = graph.tensor(graph.reshape(value, shape))
+    graph.facts.require(dtype_of(tensor) == dtype_of(weight), "operands of one type")
+    return graph.emit(relax.op.matmul(*(tensor, weight)[::order]))
 
 
 def swap_last(graph: Graph, value: Value) -> Value:
