@@ -78,7 +78,8 @@ class DeviceArray:
     def __init__(self, library: Library, address: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self._library, self._address = library, address
-        weakref.finalize(self, _release, library, address).atexit = False
+        self._streams: set[int] = set()  # on which others may read it
+        weakref.finalize(self, _release, library, address, self._streams).atexit = False
 
     def __repr__(self) -> str:
         return f"<sparsec.DeviceArray {self.dtype}{list(self.shape)}>"
@@ -87,7 +88,7 @@ class DeviceArray:
         return _CUDA, 0
 
     def __dlpack__(
-        self, *, stream: object = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
+        self, *, stream: int | None = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
     ) -> object:
         """The values are complete, so no stream has to wait. numpy makes the capsule, and never reads the memory."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
@@ -101,6 +102,7 @@ class DeviceArray:
         tensor.device_type = _CUDA
         if brain:
             tensor.code = next(code for code, kind in _KINDS.items() if kind == "bfloat")
+        self._streams.add(stream or _DEFAULT_STREAM)
         return capsule
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -116,5 +118,9 @@ class DeviceArray:
 as_output = DeviceArray
 
 
-def _release(library: Library, address: int) -> None:
-    library.exports.sparsec_module_release(ctypes.c_void_p(library.handle), ctypes.c_void_p(address))
+def _release(library: Library, address: int, streams: set[int]) -> None:
+    output = ctypes.c_void_p(library.handle), ctypes.c_void_p(address)
+    if release_after := getattr(library.exports, "sparsec_module_release_after", None):  # older modules lack it
+        release_after(*output, (ctypes.c_int64 * len(streams))(*streams), ctypes.c_int64(len(streams)))
+    else:
+        library.exports.sparsec_module_release(*output)

@@ -131,12 +131,57 @@ def test_device_tensors_go_in_and_out_with_no_copy(emulator, module):
     assert_right(again, {"x": softmax_of(inputs), "at": [2]})
 
 
+def shared_on(stream, output):
+    """What another library takes. The emulator's memory is the host's."""
+    capsule, device = with_device(output.__dlpack__(stream=stream, max_version=(1, 0)), 1, 0)
+    assert device == (2, 0)
+    return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+
+
+def on_device(emulator, inputs):
+    return inputs | {"x": emulator.tensor(inputs["x"])}
+
+
+@pytest.mark.parametrize("readers", ["default", "one", "three"])
+def test_reusing_an_output_waits_for_its_readers_and_for_nobody_else(emulator, module, readers):
+    streams = [1] if readers == "default" else [emulator.other_stream() for _ in range(1 + 2 * (readers == "three"))]
+    output = module.run(None, on_device(emulator, feed()))[0]
+    address, (unrelated, *late) = shared_on(1, output).ctypes.data, np.zeros((1 + len(streams), 3, 8), np.float32)
+    for stream, copy in zip(streams, late, strict=True):
+        emulator.read_later(stream, shared_on(stream, output), copy)
+    emulator.read_later(emulator.other_stream(), emulator.tensor(np.ones((3, 8), np.float32)).view, unrelated)
+    del output
+
+    assert shared_on(1, module.run(None, on_device(emulator, feed(4)))[0]).ctypes.data == address
+    for copy in late:
+        assert_right(copy, feed())
+    assert not unrelated.any()
+
+
+@pytest.mark.parametrize("told", [-1, 0x7654321], ids=["withheld", "invalid"])
+def test_a_reader_whose_stream_is_unknown_is_awaited_too(emulator, module, told):
+    late, output = np.zeros((3, 8), np.float32), module.run(None, on_device(emulator, feed()))[0]
+    emulator.read_later(emulator.other_stream(), shared_on(told, output), late)
+    del output
+    module.run(None, on_device(emulator, feed(4)))
+    assert_right(late, feed())
+
+
+def test_outputs_of_changing_sizes_never_stall_the_context(emulator, module):
+    def call(*counts):
+        for count in counts:
+            module.run(None, feed(count=count) | {"x": x})
+
+    x = emulator.tensor(feed()["x"])
+    call(243, 1, 9, 81)
+    gc.collect()
+    assert increase(emulator, ["context_waits"], lambda: call(1, 81, 9, 243, 1)) == [0]
+
+
 def test_a_shared_output_outlives_later_calls_and_the_module(emulator):
     module, inputs = sparsec.compile(chain(), "cuda", "sm_90", verify=False), feed()
     output = module.run(None, inputs | {"x": emulator.tensor(inputs["x"])})[0]
-    capsule, device = with_device(output.__dlpack__(stream=1, max_version=(1, 0)), 1, 0)
-    assert device == (2, 0)
-    shared = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))  # the emulator's memory is the host's
+    shared = shared_on(1, output)
     del output
     other = feed(7) | {"x": emulator.tensor(feed(7)["x"])}
     module.run(None, other)

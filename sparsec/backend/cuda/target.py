@@ -14,7 +14,7 @@ from sparsec.backend.cuda.split import Splitter
 from sparsec.hardware import Gpu
 from sparsec.runtime import toolchain
 
-_RUNTIME_SOURCES = ("cuda_open.c", "cuda_memory.c", "cuda_launches.c")
+_RUNTIME_SOURCES = ("cuda_open.c", "cuda_memory.c", "cuda_loans.c", "cuda_launches.c")
 _OCTAL = [f"\\{byte:03o}" for byte in range(256)]
 
 

@@ -31,6 +31,7 @@ enum {
   CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
   CU_STREAM_DEFAULT = 0,
   CU_EVENT_DEFAULT = 0,
+  CU_EVENT_DISABLE_TIMING = 2,
   CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
@@ -63,9 +64,11 @@ enum {
   X(cuStreamCreate, CUstream*, unsigned)                                                                      \
   X(cuStreamDestroy_v2, CUstream)                                                                             \
   X(cuStreamSynchronize, CUstream)                                                                            \
+  X(cuStreamWaitEvent, CUstream, CUevent, unsigned)                                                           \
   X(cuEventCreate, CUevent*, unsigned)                                                                        \
   X(cuEventDestroy_v2, CUevent)                                                                               \
   X(cuEventRecord, CUevent, CUstream)                                                                         \
+  X(cuEventSynchronize, CUevent)                                                                              \
   X(cuEventElapsedTime, float*, CUevent, CUevent)                                                             \
   X(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,         \
     CUstream, void**, void**)                                                                                 \

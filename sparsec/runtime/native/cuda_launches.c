@@ -190,7 +190,7 @@ double device_clock(Frame* frame) {
 static void run_in_context(Frame* frame, Lane* lane) {
   /* Such a stream waits for the default stream, on which DLPack producers order their tensors. */
   if (!lane->stream && !CUDA(frame, cuStreamCreate, &lane->stream, CU_STREAM_DEFAULT)) return;
-  lane->may_refuse = lane->outputs_stay = lane->others_finished = false;
+  lane->may_refuse = lane->outputs_stay = false;
   lane->clock = 1; /* a mark of zero means that a kernel did not run */
   sparsec_main(frame->cells);
   int64_t refusal[2] = {0};

@@ -82,69 +82,6 @@ void* device_input(Frame* frame, int64_t slot, void* data, Location location, si
   return copy;
 }
 
-void free_loans(Gpu* gpu, bool held_too) {
-  for (Loan** place = &gpu->loans; *place;) {
-    Loan* loan = *place;
-    if (loan->held && !held_too) {
-      place = &loan->next;
-      continue;
-    }
-    *place = loan->next;
-    gpu_free(gpu, &loan->block);
-    free(loan);
-  }
-}
-
-/* Reusing memory keeps the addresses in a CUDA graph right, and spares a call the allocation. */
-static void* lend(Frame* frame, size_t bytes) {
-  Gpu* gpu = gpu_of(frame);
-  Lane* lane = lane_of(frame);
-  pthread_mutex_lock(&gpu->loans_lock);
-  Loan* loan = gpu->loans;
-  while (loan && (loan->held || loan->block.bytes < bytes + SLACK || loan->block.bytes > 2 * bytes + SLACK)) {
-    loan = loan->next;
-  }
-  bool reused = loan != NULL;
-  if (!reused) {
-    free_loans(gpu, false);
-    loan = calloc(1, sizeof(Loan));
-    if (loan && allocate(frame, &loan->block, bytes + bytes / 8)) {
-      loan->next = gpu->loans;
-      gpu->loans = loan;
-    } else {
-      free(loan);
-      loan = NULL;
-    }
-  }
-  if (loan) loan->held = true;
-  pthread_mutex_unlock(&gpu->loans_lock);
-  /* The last owner may have let go while its own kernels, on any stream, were still to read it. */
-  if (reused && !lane->others_finished) lane->others_finished = CUDA(frame, cuCtxSynchronize);
-  return loan ? loan->block.data : NULL;
-}
-
-/* Give back an output that a call left on the GPU. */
-void sparsec_module_release(Module* module, void* output) {
-  Gpu* gpu = module->device;
-  if (is_forked(gpu)) return; /* the lock may have been held */
-  pthread_mutex_lock(&gpu->loans_lock);
-  for (Loan* loan = gpu->loans; loan; loan = loan->next) {
-    if (loan->block.data == output) loan->held = false;
-  }
-  pthread_mutex_unlock(&gpu->loans_lock);
-}
-
-/* Copy such an output to the host. The result is the driver's. */
-int sparsec_module_fetch(Module* module, void* host, const void* output, int64_t bytes) {
-  Gpu* gpu = module->device;
-  CUresult result = enter_context(gpu);
-  if (result) return (int)result;
-  result = gpu->driver.cuMemcpyDtoHAsync_v2(host, (CUdeviceptr)output, bytes, NULL);
-  if (!result) result = gpu->driver.cuStreamSynchronize(NULL);
-  leave_context(gpu);
-  return (int)result;
-}
-
 void* device_output(Frame* frame, int64_t output, size_t bytes) {
   Lane* lane = lane_of(frame);
   if (!lane->outputs_stay) return gpu_reserve(frame, &lane->outputs[output], bytes);
@@ -163,7 +100,7 @@ void* device_deliver(Frame* frame, int64_t output, const void* data, size_t byte
 
 void device_discard(Frame* frame, void* output) {
   if (output && lane_of(frame)->outputs_stay) {
-    sparsec_module_release(frame->module, output);
+    sparsec_module_release_after(frame->module, output, NULL, 0);
   } else {
     free(output);
   }

@@ -1,4 +1,4 @@
-/* An NVIDIA GPU as a device: what cuda_open.c, cuda_memory.c and cuda_launches.c share. */
+/* An NVIDIA GPU as a device: what the cuda_*.c files share. */
 #ifndef SPARSEC_CUDA_STATE_H
 #define SPARSEC_CUDA_STATE_H
 
@@ -27,12 +27,7 @@ typedef struct {
 } Image;
 extern const Image sparsec_cuda_image;
 
-/* An output that stays on the GPU. Once its owner has let go of it, a later call may take it. */
-typedef struct Loan {
-  struct Loan* next;
-  Block block;
-  bool held;
-} Loan;
+typedef struct Loan Loan;
 
 typedef struct {
   Driver driver;
@@ -65,7 +60,7 @@ typedef struct {
   Block scratch[GPU_SCRATCH_BLOCKS];
   Block counters; /* all zero between launches */
   Block refusal; /* two words: 1 + a message's number, and the value */
-  bool may_refuse, outputs_stay, others_finished;
+  bool may_refuse, outputs_stay;
   Block cache_filler;
   CUevent events[2];
   double clock;
@@ -89,7 +84,11 @@ bool succeeded(Frame* frame, const char* function, CUresult result);
 /* cuda_memory.c. All need the context. */
 void* gpu_reserve(Frame* frame, Block* block, size_t bytes);
 void gpu_free(Gpu* gpu, Block* block);
+
+/* cuda_loans.c. The first two need the context. */
+void* lend(Frame* frame, size_t bytes);
 void free_loans(Gpu* gpu, bool held_too);
+void sparsec_module_release_after(Module* module, void* output, const int64_t* streams, int64_t count);
 
 /* cuda_launches.c */
 bool flush(Frame* frame);  /* hand the pending launches to the stream */

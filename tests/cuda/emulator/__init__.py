@@ -31,13 +31,13 @@ def cuda_headers() -> Path:
 
 class Emulator:
     def __init__(self, folder: Path):
-        self._folder = folder
+        self._folder, self._targets = folder, []
         self.driver_path = folder / "libemulator.so"
         flags = ["-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-ffp-contract=off", f"-I{cuda_headers()}"]
         unit = "".join(f'#include "{path}"\n' for path in sorted(_HERE.glob("*.cc")))
         _gxx([*flags, "-shared", "-xc++", "-", "-o", self.driver_path], unit)
         self._driver = ctypes.CDLL(str(self.driver_path))
-        self._driver.emu_allocate.restype = ctypes.c_void_p
+        self._driver.emu_allocate.restype = self._driver.emu_other_stream.restype = ctypes.c_void_p
 
     def variable(self, name: str) -> ctypes.c_long:
         """One of the settings and counters of driver.cc."""
@@ -60,6 +60,16 @@ class Emulator:
         view = np.asarray(SimpleNamespace(__array_interface__=layout))
         view[...] = array
         return DeviceTensor(view)
+
+    def other_stream(self) -> int:
+        """Like PyTorch's, it does not wait for the default stream."""
+        return self._driver.emu_other_stream()
+
+    def read_later(self, stream: int, tensor: np.ndarray, into: np.ndarray) -> None:
+        """Queue a copy, which is made only when someone waits for the stream."""
+        self._targets.append(into)
+        words = stream, into.ctypes.data, tensor.ctypes.data, tensor.nbytes
+        self._driver.emu_read_later(*map(ctypes.c_void_p, words))
 
 
 class DeviceTensor:

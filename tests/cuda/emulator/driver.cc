@@ -16,8 +16,8 @@ using Work = std::function<std::string()>;  // gives the fault, or nothing
 
 struct CUfunc_st { void (*thread)(void**); int arguments; unsigned shared_limit = 48 << 10; };
 struct CUmod_st { void* library; std::list<CUfunc_st> functions; };
-struct CUstream_st { std::vector<Work> queue; };
-struct CUevent_st { long threads = -1; };
+struct CUstream_st { std::deque<Work> queue; size_t done = 0; bool blocking = true; };
+struct CUevent_st { long threads = -1; bool timed; Work await; };
 struct CUgraph_st { std::vector<Work> nodes; std::shared_ptr<bool> life = std::make_shared<bool>(); };
 struct CUgraphExec_st { std::vector<Work> nodes; std::weak_ptr<bool> source; };
 
@@ -25,6 +25,7 @@ struct CUgraphExec_st { std::vector<Work> nodes; std::weak_ptr<bool> source; };
 extern "C" {
 long emu_version = CUDA_VERSION, emu_devices = 1, emu_major = 9, emu_free_bytes = 1L << 30, emu_has_binary = 1;
 long emu_kernels_run, emu_launches, emu_graph_launches, emu_graph_updates, emu_copied_bytes, emu_objects;
+long emu_context_waits;
 }
 
 namespace {
@@ -41,8 +42,24 @@ long threads_run;
 template <class T> CUresult create(T** handle) { return ++emu_objects, *handle = new T, CUDA_SUCCESS; }
 template <class T> CUresult destroy(T* handle) { return --emu_objects, delete handle, CUDA_SUCCESS; }
 char* at(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
-CUstream_st& named(CUstream stream) { return stream ? *stream : default_stream; }
-CUresult queue(CUstream stream, Work work) { return named(stream).queue.push_back(work), CUDA_SUCCESS; }
+CUstream_st& named(CUstream stream) { return stream && stream != CU_STREAM_LEGACY ? *stream : default_stream; }
+
+// Does what the stream has been given so far, and nothing that it is given later.
+Work work_so_far(CUstream_st& stream) {
+  return [&stream, end = stream.done + stream.queue.size()] {
+    std::string fault;
+    for (; stream.done < end; stream.queue.pop_front(), ++stream.done)
+      if (fault.empty()) fault = stream.queue.front()();
+    return fault;
+  };
+}
+
+// A blocking stream waits for the default one.
+CUresult queue(CUstream handle, Work work) {
+  CUstream_st& stream = named(handle);
+  if (stream.blocking && &stream != &default_stream) stream.queue.push_back(work_so_far(default_stream));
+  return stream.queue.push_back(work), CUDA_SUCCESS;
+}
 
 CUresult on_memory(CUstream stream, std::vector<CUdeviceptr> ranges, size_t bytes, std::function<void()> action) {
   return queue(stream, [=]() -> std::string {
@@ -72,6 +89,12 @@ CUresult prepare(const CUDA_KERNEL_NODE_PARAMS& launch, Work& work) {
 extern "C" {
 void* emu_allocate(size_t bytes) { return ++emu_objects, emu::allocate(bytes); }
 void emu_release(void* pointer) { emu_objects -= emu::release(pointer); }
+
+// Another library's use of the GPU: a stream like PyTorch's, and a late read on it.
+CUstream emu_other_stream() { return *streams.insert(new CUstream_st{.blocking = false}).first; }
+void emu_read_later(CUstream stream, void* to, const void* from, size_t bytes) {
+  on_memory(stream, {CUdeviceptr(from)}, bytes, [=] { std::memcpy(to, from, bytes); });
+}
 
 CUresult cuDriverGetVersion(int* version) { return *version = emu_version, CUDA_SUCCESS; }
 CUresult cuInit(unsigned) { return emu_devices ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
@@ -130,7 +153,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   NEED(bytes <= size_t(emu_free_bytes), OUT_OF_MEMORY);
   return *address = reinterpret_cast<CUdeviceptr>(emu_allocate(bytes)), CUDA_SUCCESS;
 }
-CUresult cuMemFree(CUdeviceptr address) { IN_CONTEXT; return emu_release(at(address)), CUDA_SUCCESS; }
+// The driver waits for the whole context first. That is counted, but not done: its manual does not promise it.
+CUresult cuMemFree(CUdeviceptr address) { IN_CONTEXT; return ++emu_context_waits, emu_release(at(address)), CUDA_SUCCESS; }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   IN_CONTEXT;
@@ -161,28 +185,39 @@ CUresult cuStreamDestroy(CUstream stream) { IN_CONTEXT; return streams.erase(str
 
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT;
-  for (Work& work : std::vector(std::move(named(stream).queue)))
-    if (std::string fault = work(); !fault.empty()) return last_fault = fault, CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (std::string fault = work_so_far(named(stream))(); !fault.empty()) return last_fault = fault, CUDA_ERROR_ILLEGAL_ADDRESS;
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize() {
   IN_CONTEXT;
+  ++emu_context_waits;
   for (CUstream stream : streams)
     if (CUresult error = cuStreamSynchronize(stream)) return error;
-  return CUDA_SUCCESS;
+  return cuStreamSynchronize(nullptr);
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   IN_CONTEXT;
-  NEED(!(flags & CU_EVENT_DISABLE_TIMING), INVALID_VALUE);
-  return create(event);
+  return create(event), (*event)->timed = !(flags & CU_EVENT_DISABLE_TIMING), CUDA_SUCCESS;
 }
 CUresult cuEventDestroy(CUevent event) { IN_CONTEXT; return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   IN_CONTEXT;
+  NEED(&named(stream) == &default_stream || streams.count(stream), INVALID_HANDLE);
   event->threads = -1;
-  return queue(stream, [=] { return event->threads = threads_run, ""; });
+  if (event->timed) queue(stream, [=] { return event->threads = threads_run, ""; });
+  return event->await = work_so_far(named(stream)), CUDA_SUCCESS;
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  IN_CONTEXT;
+  NEED(event->await && flags == CU_EVENT_WAIT_DEFAULT, INVALID_VALUE);
+  return queue(stream, event->await);
+}
+CUresult cuEventSynchronize(CUevent event) {
+  IN_CONTEXT;
+  NEED(event->await, INVALID_VALUE);
+  return (last_fault = event->await()).empty() ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
 // The clock ticks a microsecond for each thread that runs. Modules ask for the name that CUDA 12.0 has too.
