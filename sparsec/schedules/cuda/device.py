@@ -213,6 +213,13 @@ def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Expr]:
 
 
 @contextmanager
+def rolled(count: int) -> Iterator[Expr]:
+    """A short loop that ptxas must not unroll, since overlapping its turns would need too many registers."""
+    with T.serial(0, count, annotations={"disable_unroll": True}) as variable:
+        yield variable
+
+
+@contextmanager
 def unrolled(count: int) -> Iterator[Expr]:
     with T.unroll(0, count) as variable:
         yield variable

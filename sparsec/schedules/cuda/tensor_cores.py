@@ -6,7 +6,6 @@ every token and the weights that meet them. A format only decides which inputs m
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -105,19 +104,29 @@ class TensorCores(Schedule):
         warp_row, warp_column = split(warp, self.warps[1])
         matrix, row = split(lane, 8)
         first_token = tir.let(stage_at + (warp_column * self.octets * 8 + row) * TOKEN_WORDS)
-        for half in range(2):
+
+        def multiply_half(half: Any) -> None:
             b = device.registers(self.octets * 4, "uint32")
             with unrolled(self.octets) as octet:
                 at = first_token + octet * 8 * TOKEN_WORDS + ((half * 4 + matrix) ^ row) * 4
                 call("sparsec_load_matrices", b.address(octet * 4), memory.address(at))
             if isinstance(self.format, TwoOfFour):
                 self._sparse_step(memory, stage_at, warp_row, lane, half, b, sums)
-                continue
-            for step in range(2):
-                parts = None if self.format.half else tf32.split(self.octets * 2, partial(_of_step, b, step))
-                with unrolled(self.slices) as index:
+                return
+            parts = None if self.format.half else tf32.split(self.octets * 4, b.__getitem__)
+            with unrolled(self.slices) as index:
+                a = device.registers(8, "uint32")
+                for step in range(2):
                     at = self.weight_words(stage_at, warp_row, index) + (half * 2 + step) * STEP_WORDS + lane * 4
-                    self._dense_step(load_fragment(memory, at), b, parts, step, sums, index)
+                    load_fragment(memory, at, a, step * 4)
+                self._dense_steps(a, b, parts, sums, index)
+
+        if self.format.half:
+            multiply_half(0)
+            multiply_half(1)
+        else:
+            with device.rolled(2) as half:
+                multiply_half(half)
 
     def _sparse_step(
         self, memory: Array, stage_at: Expr, warp_row: Expr, lane: Expr, half: int, b: Array, sums: Array
@@ -130,13 +139,13 @@ class TensorCores(Schedule):
                 d = sums.address((index * self.octets + octet) * 4)
                 call(f"sparsec_mma_sparse<{half}>", d, a.address(), b.address(octet * 4), metadata)
 
-    def _dense_step(self, a: Array, b: Array, parts: tf32.Parts | None, step: int, sums: Array, index: Expr) -> None:
+    def _dense_steps(self, a: Array, b: Array, parts: tf32.Parts | None, sums: Array, index: Expr) -> None:
         if parts is None:
-            with unrolled(self.octets) as octet:
+            with unrolled(2) as step, unrolled(self.octets) as octet:
                 d = sums.address((index * self.octets + octet) * 4)
-                call("sparsec_mma_f16", d, a.address(), b.address(octet * 4 + step * 2))
+                call("sparsec_mma_f16", d, a.address(step * 4), b.address(octet * 4 + step * 2))
         else:
-            tf32.multiply(sums, index * self.octets * 4, tf32.split(4, lambda i: a[i]), parts, self.octets)
+            tf32.multiply(sums, index * self.octets * 4, tf32.split(8, a.__getitem__), parts, self.octets, 2)
 
     def _finish(self, tile: Array, sums: Array, sink: Sink, corner: tuple[Expr, Expr], thread: Expr) -> None:
         """Through shared memory, in the result's own order. The padding keeps the banks apart."""
@@ -160,11 +169,6 @@ def load_fragment(memory: Array, at: Expr, into: Array | None = None, place: Any
     for i, word in enumerate(memory.load(at, 4)):
         fragment[place + i] = word
     return fragment
-
-
-def _of_step(b: Array, step: int, i: Expr) -> Expr:
-    """ldmatrix gives four registers per octet, of which each instruction takes two."""
-    return b[(i >> 1) * 4 + step * 2 + (i & 1)]
 
 
 @dataclass

@@ -1,4 +1,8 @@
-"""fp32 on the tensor cores. It is the sum of two TF32 numbers, and three of their four products give about 20 bits."""
+"""fp32 on the tensor cores. It is the sum of two TF32 numbers, and three of their four products give about 20 bits.
+
+Tensor cores truncate as they add, so on a long row their errors would all point one way. They only sum short runs,
+which ordinary additions then round into the total (Ootomo and Yokota, 2022).
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,8 +37,12 @@ def split(count: int, read: Callable[[Expr], Expr]) -> Parts:
     return parts
 
 
-def multiply(sums: Array, at: Index, a: Parts, b: Parts, octets: int) -> None:
-    """One m16n8k8 product for each octet of operand B, added to the sums from `at` on."""
-    for left, right in ((a.low, b.finite), (a.finite, b.low), (a.high, b.high)):
-        with unrolled(octets) as octet:
-            device.call("sparsec_mma_tf32", sums.address(at + octet * 4), left.address(), right.address(octet * 2))
+def multiply(sums: Array, at: Index, a: Parts, b: Parts, octets: int, steps: int = 1) -> None:
+    """A run of m16n8k8 products for each octet of operand B, added to the sums from `at` on."""
+    run = device.zeros(octets * 4)
+    for left, right in ((a.low, b.finite), (a.finite, b.low), (a.high, b.high)):  # the smallest first
+        with unrolled(steps) as step, unrolled(octets) as octet:
+            operands = left.address(step * 4), right.address((octet * steps + step) * 2)
+            device.call("sparsec_mma_tf32", run.address(octet * 4), *operands)
+    with unrolled(octets * 4) as i:
+        sums[at + i] += run[i]

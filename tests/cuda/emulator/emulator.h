@@ -4,6 +4,7 @@
 #include <csetjmp>
 #include <deque>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "cuda_on_cpu.h"
@@ -28,6 +29,7 @@ struct Thread {
   std::deque<std::vector<Copy>> copies;
   std::vector<Copy> open_copies;
   std::vector<Product> products, open_products;
+  std::unordered_map<float*, float> running_sums;  // of wgmma, which the registers do not show yet
   std::vector<const char*> wgmma_reads;  // chunks of shared memory, which are in use until the wait
   bool wgmma_fenced;
   std::vector<Copy> unfenced;  // landed, but not yet visible to wgmma

@@ -2,6 +2,7 @@
 // The manual draws the sparse metadata only as a figure: the layout here is ELayout_64x32 of CUTLASS
 // (cute/atom/mma_traits_sm90_gmma_sparse.hpp), and PyTorch's reordering of metadata for mma.sp
 // (torch/sparse/_semi_structured_conversions.py) gives the same.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -35,17 +36,32 @@ void need_whole_warp(Thread** lanes) {
     if (!lanes[i]) fault("an .aligned instruction needs all 32 lanes");
 }
 
-// A sparse A is expanded, and `stored` says which entries the hardware multiplies at all.
+// The manual leaves the rounding open. This is what Fasi et al. (2021) measured on an A100: the exact products and the
+// accumulator are aligned to the largest of them and cut to 25 bits, and their sum is cut to 24.
+float truncated_sum(const double* terms, int count) {
+  double largest = 0, sum = 0;
+  for (int i = 0; i < count; ++i) largest = std::max(largest, std::fabs(terms[i])), sum += terms[i];
+  if (!std::isfinite(sum) || largest == 0) return sum;
+  const double unit = bits_as<double>(bits_as<uint64_t>(largest) & 0x7ffull << 52) * 0x1p-24, per_unit = 1 / unit;
+  int64_t units = 0;
+  for (int i = 0; i < count; ++i) units += int64_t(terms[i] * per_unit);
+  return bits_as<double>(bits_as<uint64_t>(units * unit) & ~0ull << 29);
+}
+
+// Each row of A lists the entries that the hardware multiplies, which it adds in two blocks.
 struct Matrices {
-  float a[16][32] = {}, b[32][128];
-  bool stored[16][32] = {};
+  struct { float value; int column; } a[16][16];
+  float b[32][128];
+  int entries = 16;  // of a row
 
-  void set_a(int row, int column, float value) { a[row][column] = value, stored[row][column] = true; }
+  void set_a(int row, int entry, float value) { a[row][entry] = {value, entry}; }
 
-  float product(int row, int column) const {
-    float sum = 0;
-    for (int k = 0; k < 32; ++k)
-      if (stored[row][k]) sum += a[row][k] * b[k][column];
+  float product(int row, int column, float sum) const {
+    for (int first = 0, block = entries / 2; first < entries; first += block) {
+      double terms[9] = {sum};
+      for (int i = 0; i < block; ++i) terms[1 + i] = double(a[row][first + i].value) * b[a[row][first + i].column][column];
+      sum = truncated_sum(terms, 1 + block);
+    }
     return sum;
   }
 
@@ -62,8 +78,8 @@ struct Matrices {
       const uint64_t metadata = lanes[group * 4 + selector * 2 + first / 16]->operands[metadata_at].bits;
       const unsigned pair = metadata >> (row / 8 * 16 + first % 16) & 15;
       if ((pair & 3) >= pair >> 2) fault("the two indices of a group must ascend");
-      set_a(row, first + (pair & 3), element(lanes[lane]->operands + at, i));
-      set_a(row, first + (pair >> 2), element(lanes[lane]->operands + at, i + 1));
+      a[row][first / 2] = {element(lanes[lane]->operands + at, i), first + int(pair & 3)};
+      a[row][first / 2 + 1] = {element(lanes[lane]->operands + at, i + 1), first + int(pair >> 2)};
     }
   }
 
@@ -90,7 +106,7 @@ struct Matrices {
   void accumulate(Thread** lanes, int c_at) const {
     FOR_LANES for (int i = 0; i < 4; ++i) {
       Operand* operands = lanes[lane]->operands;
-      result(operands[i]) = result(operands[c_at + i]) + product(group + i / 2 * 8, member * 2 + i % 2);
+      result(operands[i]) = product(group + i / 2 * 8, member * 2 + i % 2, result(operands[c_at + i]));
     }
   }
 
@@ -101,8 +117,10 @@ struct Matrices {
     FOR_LANES {
       if (!lanes[lane]->wgmma_fenced) fault("wgmma without a wgmma.fence");
       for (int i = 0; i < 64; ++i) {
-        const float value = product(group + (i & 2 ? 8 : 0), i / 4 * 8 + member * 2 + i % 2);
-        lanes[lane]->open_products.push_back({&result(lanes[lane]->operands[i]), value});
+        float* to = &result(lanes[lane]->operands[i]);
+        float& sum = lanes[lane]->running_sums.try_emplace(to, *to).first->second;
+        sum = product(group + (i & 2 ? 8 : 0), i / 4 * 8 + member * 2 + i % 2, sum);
+        lanes[lane]->open_products.push_back({to, sum});
       }
     }
   }
@@ -123,6 +141,7 @@ WARP_WIDE(mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32) {
 
 WARP_WIDE(mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32) {
   Matrices m;
+  m.entries = 8;
   FOR_LANES {
     const Operand* operands = lanes[lane]->operands;
     for (int i = 0; i < 4; ++i) m.set_a(group + i % 2 * 8, member + i / 2 * 4, tf32(operands[4 + i]));
@@ -159,6 +178,17 @@ WARP_WIDE(ldmatrix_sync_aligned_m8n8_x4_shared_b16) {
   }
 }
 
+// Transposed, a lane gets column groupID of rows 2t and 2t + 1 of each matrix.
+WARP_WIDE(ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16) {
+  FOR_LANES for (int i = 0; i < 4; ++i) for (int half = 0; half < 2; ++half) {
+    const uint64_t row = lanes[i * 8 + member * 2 + half]->operands[4].bits;
+    if (row % 16) fault("misaligned ldmatrix");
+    const char* value = shared_pointer(row + group * 2);
+    access(*lanes[lane], value, 2, false);
+    std::memcpy(static_cast<char*>(lanes[lane]->operands[i].target) + half * 2, value, 2);
+  }
+}
+
 extern "C" {
 float emu_widen(unsigned short bits) {
   static const std::vector<float> table = [] {
@@ -174,6 +204,12 @@ void ptx_cvt_f32_f16(Operand* o) { result(o[0]) = emu_widen(o[1].bits); }
 void ptx_cvt_rn_f16x2_f32(Operand* o) {
   *static_cast<unsigned*>(o[0].target) = unsigned(emu_narrow(real(o[1]))) << 16 | emu_narrow(real(o[2]));
 }
+#define ON_PAIRS(name, operation)                                                                           \
+  void ptx_##name##_f16x2(Operand* o) {                                                                     \
+    const auto half = [&](int i) { return emu_narrow(element(o + 1, i) operation element(o + 2, i)); };     \
+    *static_cast<unsigned*>(o[0].target) = unsigned(half(1)) << 16 | half(0);                               \
+  }
+ON_PAIRS(sub_rn, -) ON_PAIRS(mul_rn, *)
 void ptx_max_NaN_f32(Operand* o) {
   result(o[0]) = std::isunordered(real(o[1]), real(o[2])) ? NAN : std::fmax(real(o[1]), real(o[2]));
 }
@@ -210,9 +246,9 @@ void ptx_wgmma_commit_group_sync_aligned(Operand*) {
 }
 void ptx_wgmma_wait_group_sync_aligned(Operand* o) {
   if (o[0].bits) fault("only wgmma.wait_group 0 is emulated");
-  for (const Product& product : self->products) *product.to += product.value;
+  for (const Product& product : self->products) *product.to = product.value;
   for (const char* chunk : self->wgmma_reads) access(*self, chunk, 16, false);
-  self->products.clear(), self->wgmma_reads.clear();
+  self->products.clear(), self->running_sums.clear(), self->wgmma_reads.clear();
   self->wgmma_fenced = false;
 }
 }

@@ -78,7 +78,7 @@ void run_block(dim3 block) {
     thread.state = Thread::kReady;
     thread.index = {t % block.x, t / block.x % block.y, t / block.x / block.y};
     thread.copies.clear(), thread.open_copies.clear(), thread.products.clear(), thread.open_products.clear();
-    thread.wgmma_fenced = false, thread.unfenced.clear(), thread.wgmma_reads.clear();
+    thread.wgmma_fenced = false, thread.unfenced.clear(), thread.wgmma_reads.clear(), thread.running_sums.clear();
   }
   for (bool more = true; more;) {
     for (unsigned t = 0; t < count; t += 32) run_warp(t);
