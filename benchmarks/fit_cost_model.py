@@ -19,19 +19,23 @@ from harness import machine
 from scipy.optimize import least_squares
 
 from sparsec.costs import cost_model
-from sparsec.costs.work import count_work
 from sparsec.epilogues import Bias
-from sparsec.formats import Format, cpu_formats, row_formats
+from sparsec.formats import Format
 from sparsec.hardware import host_cpu
+from sparsec.offers import Offer
 from sparsec.ops import Linear
 from sparsec.options import Options
+from sparsec.passes.select.site import Site
 from sparsec.plan import Origin
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
+from sparsec.targets import target_for
 from sparsec.tuner.machines import Stopwatch, ThisMachine
 from sparsec.tuner.trial import Task, build_trial
 
-CPU = host_cpu()
+CPU, OPTIONS = host_cpu(), Options(threads=1)
+TARGET = target_for(OPTIONS, CPU)
+METHODS = {format: method for method in TARGET.methods for format in method.formats(1)}
 HOPELESS = 2.2  # times the best prediction; such formats are not measured
 MOST_FORMATS = 9
 ROUNDS = 9
@@ -67,11 +71,12 @@ class Case:
         return np.kron(rng.random((rows // tall, columns // wide)) < density, np.ones((tall, wide), bool))
 
     def work(self, format: Format) -> dict[str, float]:
-        return dict(count_work(format, self.layer.pattern, self.tokens, CPU, input_density=self.input_density))
+        site = Site(self.layer, OPTIONS, TARGET.prices, self.tokens)
+        return dict(METHODS[format].work(site, format, self.tokens, self.input_density))
 
     def formats(self) -> list[Format]:
-        few = row_formats(CPU, 1) if self.tokens < 48 else row_formats(CPU, 1)[:1]
-        return [format for format in (*cpu_formats(CPU), *few) if not format.refusal(self.layer.pattern)]
+        usual = [f for f, method in METHODS.items() if method.layout == "panels" or self.tokens < 48 or f.is_dense]
+        return [format for format in usual if not format.refusal(self.layer.pattern)]
 
 
 def cases() -> Iterator[Case]:
@@ -105,7 +110,8 @@ def measure(case: Case) -> dict[str, float]:
     chosen = (hopeful if len(hopeful) > 2 else ranked[:3])[:MOST_FORMATS]
     chosen += [format for format in hopeful[MOST_FORMATS:] if format.name == "dense"]
     trials = {
-        repr(format): here.load(build_trial(task, format, Options(threads=1), CPU), task.inputs()) for format in chosen
+        repr(format): here.load(build_trial(task, Offer(METHODS[format], format), OPTIONS, TARGET), task.inputs())
+        for format in chosen
     }
     return take_turns(trials, 2 * CPU.l2_bytes if case.cached else 6 * cost_model.CACHED_BYTES)
 

@@ -17,7 +17,7 @@ from sparsec.frontend.onnx.importer import import_model
 from sparsec.frontend.onnx.read import Model, read_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.frontend.relax import RelaxSource, import_relax, read_relax
-from sparsec.hardware import Cpu, Gpu, host_triple
+from sparsec.hardware import Cpu, Gpu
 from sparsec.options import Options
 from sparsec.passes import pipeline
 from sparsec.passes.find_layers import plain_products
@@ -26,6 +26,7 @@ from sparsec.plan import LayerPlan, Origin
 from sparsec.runtime import toolchain
 from sparsec.runtime.manifest import Layer, Port
 from sparsec.runtime.module import Module, why_not_runnable
+from sparsec.targets import Target, target_for
 from sparsec.tuner.search import tune_formats
 from sparsec.verify import Report
 from sparsec.verify import verify as verify_module
@@ -38,10 +39,14 @@ class Plan:
 
     source: Source
     options: Options
-    device: Cpu | Gpu
+    target: Target
     ir_module: tvm.IRModule
     layers: tuple[LayerPlan, ...]
     imported: tvm.IRModule  # before any pass
+
+    @property
+    def device(self) -> Cpu | Gpu:
+        return self.target.device
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,11 @@ def compile_model(
     inspect: Callable[[Plan], object] = lambda plan: None,
 ) -> Compiled:
     """`inspect` is shown the plan that `module.layers` describes."""
-    for device in options.devices():  # now, not after minutes of work
-        toolchain.find_compiler(device.triple if isinstance(device, Cpu) else host_triple())
+    targets = [target_for(options, device) for device in options.devices()]
+    for target in targets:  # now, not after minutes of work
+        toolchain.find_compiler(target.generator.host.triple)
     source = _read(model)
-    plans = [plan(source, options, device) for device in options.devices()]
+    plans = [plan(source, options, target) for target in targets]
     module = build(*plans)
     inspect(next(planned for planned in plans if planned.device.arch == module.arch))
     del plans  # onnxruntime needs the room
@@ -111,16 +117,16 @@ def compile_model(
     return Compiled(module, _verify(source, module, options, inputs) if options.verify else None)
 
 
-def plan(model: Model | Source, options: Options, device: Cpu | Gpu | None = None) -> Plan:
-    """For the given processor, or else the fastest that the options name."""
-    source, device = _read(model), device or options.devices()[0]
+def plan(model: Model | Source, options: Options, target: Target | Cpu | Gpu | None = None) -> Plan:
+    """For the given target or processor, or else the fastest that the options name."""
+    source, target = _read(model), target if isinstance(target, Target) else target_for(options, target)
     progress.report("importing")
     with blaming("importing"):
         imported = import_relax(source, options) if isinstance(source, RelaxSource) else import_model(source, options)
     write_ir(imported, options.dump_ir, "0-imported")
-    passes = pipeline.planning_passes(options, device, [tune_formats(options, device)] if options.tune else [])
-    planned = run_passes(imported, passes, "planning", _dump(options, device, "1-planning"))
-    return Plan(source, options, device, planned, tuple(pipeline.layer_plans(planned)), imported)
+    passes = pipeline.planning_passes(options, target, [tune_formats(options, target)] if options.tune else [])
+    planned = run_passes(imported, passes, "planning", _dump(options, target.device, "1-planning"))
+    return Plan(source, options, target, planned, tuple(pipeline.layer_plans(planned)), imported)
 
 
 def build(*plans: Plan) -> Module:
@@ -143,9 +149,9 @@ def _read(model: Model | tvm.IRModule | Source) -> Source:
 
 def _lower(planned: Plan) -> backend.Lowered:
     options, device = planned.options, planned.device
-    passes = pipeline.lowering_passes(options, device)
+    passes = pipeline.lowering_passes(options, planned.target)
     lowered = run_passes(planned.ir_module, passes, "lowering", _dump(options, device, "2-lowering"))
-    return backend.Lowered(lowered, device, _layer_table(planned), _dump(options, device, "3-code"))
+    return backend.Lowered(lowered, planned.target.generator, _layer_table(planned), _dump(options, device, "3-code"))
 
 
 def _verify(source: Source, module: Module, options: Options, inputs: Mapping[str, Any] | None) -> Report:

@@ -1,17 +1,23 @@
-"""A format's bid for a layer."""
+"""A method's bid for a layer."""
 
-import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from sparsec.formats.format import Format
+from sparsec.formats.format import Named
 from sparsec.plan import Candidate
+
+if TYPE_CHECKING:
+    from sparsec.methods.method import Method
+
+Layout: TypeAlias = Literal["panels", "rows", "sparse input", "image", "planes", "device"]
 
 
 @dataclass(frozen=True)
 class SecondCopy:
     """The weight once more, in a few-token format, for the calls that have at most so many tokens."""
 
-    format: Format
+    method: "Method"
+    format: Named
     most_tokens: int
 
 
@@ -19,7 +25,8 @@ class SecondCopy:
 class Offer:
     """Several offers may share a name, and differ in their schedule parameters, which the format's repr shows."""
 
-    format: Format
+    method: "Method"
+    format: Named
     seconds: float = float("inf")  # the layer with its epilogue, on one thread, with cold weights
     bytes: int = 0
     refusal: str | None = None
@@ -27,6 +34,7 @@ class Offer:
     remark: str | None = None  # a clause for the reason, should this offer win
     other_seconds: float = 0.0  # of the one-token calls that are expected for each call at the planned size
     second_copy: SecondCopy | None = None
+    reserve: bool = False  # it counts only if no other offer can hold the layer, or has the name that was asked for
 
     @property
     def cost(self) -> float:
@@ -34,21 +42,11 @@ class Offer:
 
     @property
     def candidate(self) -> Candidate:
-        return Candidate(self.format.name, self.seconds, self.bytes, self.refusal, self.measured)
+        return Candidate(self.format.name, self.seconds, self.bytes, self.refusal, self.measured, self.is_dense)
 
     @property
     def is_dense(self) -> bool:
-        return family_of(self.format.name) == "dense"
+        return self.format.is_dense
 
     def answers(self, asked: str) -> bool:
-        return asked in spellings(self.format.name)
-
-
-def family_of(name: str) -> str:
-    return re.split("[^a-z]", name)[0]
-
-
-def spellings(name: str) -> set[str]:
-    """What a user may call a format: "bsr1x4-int8" is also "bsr1x4" and "bsr", and "nm2:4" is also "2:4"."""
-    stored = re.split("[-+]", name)[0]
-    return {name, stored, family_of(name), *re.findall(r"\d+:\d+", stored)}
+        return asked in self.format.spellings

@@ -26,6 +26,7 @@ class Candidate:
     bytes: int = 0
     refusal: str | None = None  # why the format cannot hold the layer
     measured: bool = False
+    dense: bool = False
 
 
 @dataclass(frozen=True)

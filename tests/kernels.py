@@ -7,6 +7,7 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import backend, hardware, ir, ops
+from sparsec.backend.generator import CpuGenerator
 from sparsec.runtime.module import Module
 from sparsec.schedules import tir
 
@@ -56,7 +57,7 @@ def run_kernel(functions: tirx.PrimFunc | Iterable[tirx.PrimFunc], cpu=None, thr
     module = builder.get()
     for function in functions:
         module[tir.symbol_of(function)] = function
-    return Runner(backend.build(module, cpu or hardware.host_cpu(), threads=threads), kernel)
+    return Runner(backend.build(module, CpuGenerator(cpu or hardware.host_cpu()), threads=threads), kernel)
 
 
 def _between_guards(array: np.ndarray) -> np.ndarray:

@@ -10,10 +10,10 @@ import warnings
 import numpy as np
 
 from sparsec.errors import SparsecWarning
-from sparsec.formats import format_names
 from tests.graphs import Graph, assert_matches_onnxruntime
+from tests.methods import FAMILIES
 
-FORMATS = ["auto", *sorted(format_names())]
+FORMATS = ["auto", *sorted(FAMILIES)]
 WIDTHS = (1, 3, 8, 16, 31, 33, 64, 65, 147, 260)
 TOKENS = (1, 2, 7, 17, 49, 64, 65, 130)
 

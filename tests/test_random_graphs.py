@@ -1,9 +1,9 @@
 import pytest
 
-from sparsec.offers import family_of
+from tests.methods import FAMILIES
 from tests.random_graphs import FORMATS, check
 
-SEEDS = {family_of(name): seed for seed, name in enumerate(FORMATS)}
+SEEDS = {FAMILIES.get(name, name): seed for seed, name in enumerate(FORMATS)}
 
 
 @pytest.mark.parametrize("family", SEEDS)

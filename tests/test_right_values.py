@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import sparsec
-from sparsec.formats import format_names
-from sparsec.offers import family_of
+from tests import methods
 from tests.graphs import Graph
 
-FAMILIES = sorted({family_of(name) for name in format_names()})
+FAMILIES = sorted(set(methods.FAMILIES.values()))
 
 
 def run(model, x, **options):
@@ -34,7 +33,7 @@ def test_odd_sizes_empty_rows_and_a_weight_of_zeros(family):
         for layer in zip(names, weights, biases, strict=True)
     ]
     module = sparsec.compile(g.model(*outputs), format=family, verify=False)
-    assert [family_of(layer.format) for layer in module.layers[:2]] == [family] * 2
+    assert [methods.FAMILIES[layer.format] for layer in module.layers[:2]] == [family] * 2
     for batch in (1, 7, 17, 49):
         inputs = [g.random(batch, len(weight)) for weight in weights]
         results = module.run(None, dict(zip(names, inputs, strict=True)))

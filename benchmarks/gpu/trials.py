@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from sparsec import backend, ir, ops
+from sparsec.backend.cuda import CudaGenerator
 from sparsec.epilogues import Step
 from sparsec.hardware import Gpu
 from sparsec.runtime.module import Module
@@ -45,7 +46,7 @@ def build_trial(
     module = builder.get()
     for function in functions:
         module[tir.symbol_of(function)] = function
-    return backend.build(module, gpu)
+    return backend.build(module, CudaGenerator(gpu))
 
 
 def _arrays(schedule: Schedule) -> dict[str, np.ndarray]:

@@ -11,10 +11,9 @@ from tvm import relax
 from sparsec import ir, progress
 from sparsec.backend import host, llvm
 from sparsec.backend.functions import Functions
-from sparsec.backend.target import Target, target_for
+from sparsec.backend.generator import Generator
 from sparsec.backend.weights import Weights
 from sparsec.errors import ModuleError
-from sparsec.hardware import Cpu, Gpu
 from sparsec.runtime import storage, toolchain
 from sparsec.runtime.manifest import WEIGHTS, Layer, Manifest, Port, Variant
 from sparsec.runtime.module import Module
@@ -28,14 +27,14 @@ class Lowered:
     """A module whose `main` holds only kernel calls, `call_tir`, views, tuples, `match_cast` and `If`."""
 
     ir_module: tvm.IRModule
-    device: Cpu | Gpu
+    generator: Generator
     layers: Sequence[Layer] = ()
     dump: Path | None = None  # a folder for the generated code
 
 
 def build(
     ir_module: tvm.IRModule,
-    device: Cpu | Gpu,
+    generator: Generator,
     inputs: Sequence[Port] | None = None,
     outputs: Sequence[Port] | None = None,
     layers: Sequence[Layer] = (),
@@ -43,7 +42,9 @@ def build(
 ) -> Module:
     """Without ports, inputs are named as `main`'s parameters, and outputs "output0", "output1" and so on."""
     own_inputs, own_outputs = ports_of(ir_module["main"])
-    return build_variants([Lowered(ir_module, device, layers)], inputs or own_inputs, outputs or own_outputs, threads)
+    return build_variants(
+        [Lowered(ir_module, generator, layers)], inputs or own_inputs, outputs or own_outputs, threads
+    )
 
 
 def build_variants(
@@ -59,8 +60,7 @@ def build_variants(
         with tempfile.TemporaryFile(prefix="sparsec-") as file:
             weights = Weights(file)
             for lowered in variants:
-                target = target_for(lowered.device)
-                library, variant = _build_library(lowered, target, inputs, weights)
+                library, variant = _build_library(lowered, inputs, weights)
                 digest = storage.digest_of(library)
                 name = storage.library_name(digest)
                 contents[name], digests[name] = library, digest
@@ -69,7 +69,9 @@ def build_variants(
     except OSError as error:
         raise ModuleError(f"cannot write to the temporary folder: {error.strerror}; set TMPDIR to another") from error
     versions = {"sparsec": __version__, "tvm": tvm.__version__}
-    manifest = Manifest(target.name, tuple(inputs), tuple(outputs), tuple(built), digests, narrowed_weights, versions)
+    manifest = Manifest(
+        lowered.generator.name, tuple(inputs), tuple(outputs), tuple(built), digests, narrowed_weights, versions
+    )
     return Module(storage.Stored(manifest, contents), threads)
 
 
@@ -83,16 +85,16 @@ def _port(name: str, tensor: relax.TensorType) -> Port:
     return Port(name, str(tensor.dtype), [ir.describe_size(size) for size in sizes])
 
 
-def _build_library(lowered: Lowered, target: Target, inputs: Sequence[Port], weights: Weights) -> tuple[bytes, Variant]:
-    cpu = target.host
+def _build_library(lowered: Lowered, inputs: Sequence[Port], weights: Weights) -> tuple[bytes, Variant]:
+    generator, cpu = lowered.generator, lowered.generator.host
     progress.report("writing weights")
     functions = Functions(lowered.ir_module)
     main = host.translate(lowered.ir_module["main"], inputs, functions, weights)
     if lowered.dump:
         lowered.dump.mkdir(parents=True, exist_ok=True)
         (lowered.dump / "host.py").write_text(tvm.IRModule(main.functions).script())
-    objects = [llvm.compile_host(main.functions, cpu), *target.compile(functions.needed, lowered.dump)]
+    objects = [llvm.compile_host(main.functions, cpu), *generator.compile(functions.needed, lowered.dump)]
     progress.report("linking")
     objects += [toolchain.compile_c(toolchain.NATIVE / name, cpu.triple) for name in _RUNTIME_SOURCES]
     library = toolchain.link(objects, "sparsec_module_*", cpu.triple)
-    return library, Variant(target.arch, cpu.triple, cpu.features, "", tuple(lowered.layers), main.kernels)
+    return library, Variant(generator.arch, cpu.triple, cpu.features, "", tuple(lowered.layers), main.kernels)

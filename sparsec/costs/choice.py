@@ -51,7 +51,8 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
         tokens=tokens,
         candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.seconds)),
     )
-    return replace(layer, format=best.format, second_copy=best.second_copy, plan=plan, offers=tuple(ranked))
+    chosen = replace(layer, method=best.method, format=best.format, second_copy=best.second_copy)
+    return replace(chosen, plan=plan, offers=tuple(ranked))
 
 
 def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> list[str]:

@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from sparsec.costs.work import Work, count_work
-from sparsec.formats import Format
-from sparsec.hardware import Cpu
-from sparsec.sparsity.pattern import Pattern
+Work = Mapping[str, float]  # counts, by kind
 
 PRICES = Path(__file__).with_name("prices.json")  # written by benchmarks/fit_cost_model.py
 CACHED_BYTES = 16 << 20  # weights that can be counted on to stay in the last-level cache
@@ -17,18 +14,6 @@ _READS = ("byte", "streamed_byte")  # of weights from memory, in one stream or i
 _WHEN_CACHED = dict.fromkeys(_READS, "cached_byte") | {"call": "cached_call", "row_input": "cached_row_input"}
 _LOADS = ("load", "wide_load", "weight", "index", "l2_line", "l3_line")
 _MULTIPLIES = ("multiply", "stall")
-
-
-def predict_seconds(
-    format: Format,
-    pattern: Pattern,
-    tokens: int,
-    cpu: Cpu,
-    value_bytes: int = 4,
-    input_density: float = 1.0,
-    cached: bool = False,
-) -> float:
-    return priced(count_work(format, pattern, max(tokens, 1), cpu, value_bytes, input_density), prices(), cached)
 
 
 def priced(work: Work, nanoseconds: Mapping[str, float], cached: bool) -> float:

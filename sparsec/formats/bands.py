@@ -27,7 +27,7 @@ class Bands:
 
 def row_work(format: Format, matrix: Matrix) -> np.ndarray:
     rows, columns = matrix.shape
-    if format.name.startswith("dense"):
+    if format.is_dense:
         return np.full(rows, _ROW_WORK + columns)
     lengths, tiles = np.diff(matrix.csr.indptr), max(columns / format.tile, 1) if isinstance(format, Sliced) else 1
     passes = -tiles * np.expm1(-lengths / tiles)  # the tiles in which a row is expected to have a weight
@@ -51,7 +51,7 @@ def cut(work: np.ndarray, usual_rows: int, shares: int, multiple: int) -> list[i
 
 
 def pack_bands(format: Format, matrix: Matrix, edges: Sequence[int], stored: str = "float32") -> Bands:
-    source = matrix.dense() if format.name.startswith("dense") else matrix.csr
+    source = matrix.dense() if format.is_dense else matrix.csr
     packed = [format.pack(Matrix(source[start:end])) for start, end in pairwise(edges)]
     packed = [(*band[:-1], narrowed(band[-1], stored)) if band[-1].dtype == np.float32 else band for band in packed]
     sizes = np.array([[math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT for array in band] for band in packed])

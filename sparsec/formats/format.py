@@ -1,7 +1,7 @@
 """What every storage format offers."""
 
+import re
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 import numpy as np
 
@@ -11,15 +11,31 @@ from sparsec.sparsity.pattern import Pattern
 Arrays = tuple[np.ndarray, ...]
 
 
-class Format(ABC):
-    """A frozen dataclass whose fields are its tile sizes, so that its repr can key generated code."""
-
-    layout: ClassVar[str] = "panels"  # of the activations that its kernel reads: "panels" or "rows"
+class Named(ABC):
+    """What a layer can be given: a frozen dataclass whose repr keys generated code and tuning records."""
 
     @property
     @abstractmethod
     def name(self) -> str:
         """Lower case, and starting with the family: "dense", "bsr4x1"."""
+
+    @property
+    def family(self) -> str:
+        return re.split("[^a-z]", self.name)[0]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.family == "dense"
+
+    @property
+    def spellings(self) -> set[str]:
+        """What a user may call it: "bsr1x4-int8" is also "bsr1x4" and "bsr", and "nm2:4" is also "2:4"."""
+        stored = re.split("[-+]", self.name)[0]
+        return {self.name, stored, self.family, *re.findall(r"\d+:\d+", stored)}
+
+
+class Format(Named):
+    """A way to store a weight for a CPU. Its fields are its tile sizes."""
 
     @property
     def row_multiple(self) -> int:

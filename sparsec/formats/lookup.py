@@ -11,7 +11,7 @@ from sparsec.sparsity.pattern import Pattern
 
 
 class Lookup(Format):
-    layout = "sparse input"
+    """It holds the whole layer, input by input."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,3 @@ class CscLookup(Lookup):
     def unpack(self, arrays: Arrays, shape: tuple[int, int]) -> np.ndarray:
         starts, rows, values = arrays
         return scipy.sparse.csc_array((values, rows.astype(np.int32), starts), shape=shape).toarray()
-
-
-LOOKUPS = (DenseLookup(), CscLookup("uint16"), CscLookup("int32"))

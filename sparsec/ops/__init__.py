@@ -1,13 +1,17 @@
 """The specs of sparsec's own Relax operators. `ir.call` makes a call from one."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from sparsec.epilogues import Step
-from sparsec.formats.format import Format
-from sparsec.offers import Offer, SecondCopy
+from sparsec.formats.format import Named
+from sparsec.offers import Layout, Offer, SecondCopy
 from sparsec.plan import LayerPlan, Origin
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
+
+if TYPE_CHECKING:
+    from sparsec.methods.method import Method
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -15,7 +19,7 @@ class Layer:
     """A product with a constant weight. Its arguments are the input, then the tensors that the epilogue reads.
 
     The frontend gives the origin and the weight. Detection adds the pattern, fusion the epilogue, and
-    selection the format and the plan.
+    selection the method, the format and the plan.
     """
 
     origin: Origin
@@ -24,12 +28,17 @@ class Layer:
     epilogue: tuple[Step, ...] = ()
     folded: tuple[str, ...] = ()  # operations that fusion moved into the weight
     notes: tuple[str, ...] = ()  # clauses for the reason, such as why a fusion did not fire
-    format: Format | None = None
+    method: "Method | None" = None
+    format: Named | None = None
     second_copy: SecondCopy | None = None
     offers: tuple[Offer, ...] = ()  # all that were considered, for the tuner
     plan: LayerPlan | None = None
     merged: tuple[str, ...] = ()  # names of other layers whose rows the weight holds too
     stored: str = "float32"  # the type that holds the weight's values exactly: a key of `formats.narrow.VALUE_BYTES`
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.method.layout if self.method else None
 
     @property
     def fused(self) -> tuple[str, ...]:
@@ -42,6 +51,13 @@ class Layer:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Linear(Layer):
     """fp32 [..., inputs] to [..., outputs]."""
+
+    sparse_input: bool = False  # the input is one of the model's, and arrives as a sparse matrix
+
+
+@dataclass(frozen=True)
+class SparseProduct:
+    """An input that arrives as a sparse matrix, times an fp32 matrix that is not constant."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,14 +7,14 @@ import tvm
 from tvm import relax
 
 from sparsec import backend, hardware
-from sparsec.hardware import Gpu
 from sparsec.runtime.module import why_not_runnable
+from sparsec.targets import Target
 from sparsec.tuner.machines import Machine, RemoteMachine, ThisMachine
 
 
-def gpu_machine(rpc: str | None, gpu: Gpu) -> Machine | None:
+def gpu_machine(rpc: str | None, target: Target) -> Machine | None:
     """None if this machine is meant and has no such GPU. A server that has none fails its first trial."""
-    if not rpc and why_not_runnable(backend.build(_identity(), gpu)):
+    if not rpc and why_not_runnable(backend.build(_identity(), target.generator)):
         return None
     machine = RemoteMachine(rpc, hardware.host_cpu()) if rpc else ThisMachine()
     machine.name = f"the GPU of {rpc or platform.node()} {os.environ.get('CUDA_VISIBLE_DEVICES', '')}".strip()

@@ -17,6 +17,7 @@ from sparsec.hardware import Cpu
 from sparsec.runtime import storage, toolchain
 from sparsec.runtime.manifest import WEIGHTS
 from sparsec.runtime.module import Module
+from sparsec.targets import Target
 
 Stopwatch = Callable[[int, int], list[float]]  # (runs, bytes to read before each) to the seconds in the layer's kernels
 
@@ -109,6 +110,12 @@ class RemoteMachine(Machine):
         except (RuntimeError, OSError, ValueError) as error:
             said = (str(error).strip().splitlines() or [""])[-1]
             raise OptionError(f"{trouble} the RPC server {self._address}; {advice}. TVM said: {said:.200}") from error
+
+
+def cpu_machine(rpc: str | None, target: Target) -> Machine | None:
+    """None if it cannot run the target's code."""
+    machine = RemoteMachine(rpc, target.generator.host) if rpc else ThisMachine()
+    return machine if machine.can_run(target.generator.host) else None
 
 
 def _processor_name(cpuinfo: str) -> str:

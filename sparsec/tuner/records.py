@@ -15,6 +15,7 @@ from sparsec.errors import SparsecWarning
 from sparsec.runtime.cache import cache_root
 
 VERSION = 1
+_RENAMED = {"PairedRows": "Winograd"}  # classes of formats, which key the times
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Record:
             stored = json.loads(self.path.read_bytes())
             if stored["version"] != VERSION:
                 return {}
-            seconds = {name: float(value) for name, value in stored["seconds"].items()}
+            seconds = {_current(name): float(value) for name, value in stored["seconds"].items()}
             if (stored["machine"], stored["layer"]) != (self.machine, self.layer):
                 raise ValueError("it is for another layer or machine")
             if not all(0 < value < math.inf for value in seconds.values()):
@@ -66,3 +67,8 @@ class Record:
             with suppress(OSError):
                 if draft:
                     Path(draft).unlink()
+
+
+def _current(format: str) -> str:
+    kind, bracket, fields = format.partition("(")
+    return _RENAMED.get(kind, kind) + bracket + fields

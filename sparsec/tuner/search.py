@@ -13,20 +13,19 @@ from tvm import relax
 from sparsec import ir, progress
 from sparsec.costs.choice import asked_format, choose, eligible
 from sparsec.errors import SparsecWarning
-from sparsec.formats.lookup import Lookup
-from sparsec.hardware import Cpu, Gpu
 from sparsec.offers import Offer
 from sparsec.ops import Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.select.formats import is_rectified
+from sparsec.passes.select.site import is_rectified
+from sparsec.targets import Target
 from sparsec.tuner.gpu import gpu_machine
-from sparsec.tuner.machines import Machine, RemoteMachine, Stopwatch, ThisMachine
+from sparsec.tuner.machines import Machine, Stopwatch, cpu_machine
 from sparsec.tuner.records import Record
 from sparsec.tuner.trial import Task, build_trial
-from sparsec.tuner.variants import variants_of
 from sparsec.version import __version__
 
+_MACHINES = {"cpu": cpu_machine, "cuda": gpu_machine}
 _MOST_CONTENDERS = 6
 _HOPELESS = 2.5  # times the best prediction
 _MOST_EVICTED = 96 << 20  # more than a core's share of any cache
@@ -55,27 +54,24 @@ class _Kind:
     def finalists(self) -> list[Offer]:
         """The winner so far, and its variants."""
         winner = min(map(self.measured, self.contenders), key=lambda offer: (not offer.measured, offer.cost))
-        return [winner, *(replace(winner, format=format) for format in variants_of(winner.format) if winner.measured)]
+        variants = winner.method.variants(winner.format) if winner.measured else ()
+        return [winner, *(replace(winner, format=format) for format in variants)]
 
 
-def tune_formats(options: Options, device: Cpu | Gpu) -> tvm.transform.Pass:
+def tune_formats(options: Options, target: Target) -> tvm.transform.Pass:
     def tune(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        if isinstance(device, Cpu):
-            machine = RemoteMachine(options.rpc, device) if options.rpc else ThisMachine()
-            if machine.can_run(device):
-                return _Tuner(options, device, machine).tune(module)
-        elif with_gpu := gpu_machine(options.rpc, device):
-            return _Tuner(options, device, with_gpu).tune(module)
-        why = f"{options.rpc or 'this machine'} cannot run it"
-        warnings.warn(f"the formats for {device.arch} were predicted, not tuned: {why}", SparsecWarning, stacklevel=1)
+        if machine := _MACHINES[target.generator.name](options.rpc, target):
+            return _Tuner(options, target, machine).tune(module)
+        arch, why = target.device.arch, f"{options.rpc or 'this machine'} cannot run it"
+        warnings.warn(f"the formats for {arch} were predicted, not tuned: {why}", SparsecWarning, stacklevel=1)
         return module
 
     return tvm.transform.module_pass(tune, opt_level=0, name="TuneFormats")
 
 
 class _Tuner:
-    def __init__(self, options: Options, cpu: Cpu | Gpu, machine: Machine) -> None:
-        self._options, self._cpu, self._machine = options, cpu, machine
+    def __init__(self, options: Options, target: Target, machine: Machine) -> None:
+        self._options, self._target, self._machine = options, target, machine
         self._deadline = time.monotonic() + options.tune_budget / len(options.devices())
         self._kinds: dict[str, _Kind] = {}
         self._model_bytes = 0
@@ -102,7 +98,7 @@ class _Tuner:
         self._model_bytes += layer.plan.bytes if layer.plan else 0
         if task := _task(graph, var, layer):
             if (key := self._key(task)) not in self._kinds:
-                machine = f"{self._machine.name}; {self._cpu.arch}; sparsec {__version__}"
+                machine = f"{self._machine.name}; {self._target.device.arch}; sparsec {__version__}"
                 record = Record(machine, key)
                 self._kinds[key] = _Kind(task, record, record.read(), self._contenders(layer))
             self._kinds[key].layers += 1
@@ -127,7 +123,7 @@ class _Tuner:
         for offer in offers:
             if time.monotonic() > (self._deadline if len(watches) < 2 else start + allowed * 0.7):
                 break
-            trial = build_trial(kind.task, offer.format, self._options, self._cpu)
+            trial = build_trial(kind.task, offer, self._options, self._target)
             watches[repr(offer.format)] = self._machine.load(trial, feed)
         if len(watches) < min(len(offers), 2):
             return
@@ -161,7 +157,7 @@ class _Tuner:
 def _task(graph: Graph, var: Var, layer: Layer) -> Task | None:
     """None where the time depends on sizes or values that are not known."""
     tokens = layer.plan.tokens if layer.plan else 0
-    if not tokens or not layer.weight.size or isinstance(layer.format, Lookup):
+    if not tokens or not layer.weight.size or layer.layout == "sparse input":
         return None
 
     def shape(tensor: relax.Expr) -> tuple[int, ...]:

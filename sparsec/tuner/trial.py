@@ -7,13 +7,13 @@ import numpy as np
 from tvm import relax
 
 from sparsec import backend, ir, progress
-from sparsec.formats import Format
-from sparsec.hardware import Cpu, Gpu
+from sparsec.offers import Offer
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.manager import run_passes
 from sparsec.passes.pipeline import lowering_passes
 from sparsec.runtime.module import Module
+from sparsec.targets import Target
 
 Shape = tuple[int, ...]
 
@@ -34,18 +34,18 @@ class Task:
         return {f"input{number}": array for number, array in enumerate(arrays)}
 
 
-def build_trial(task: Task, format: Format, options: Options, cpu: Cpu | Gpu) -> Module:
+def build_trial(task: Task, offer: Offer, options: Options, target: Target) -> Module:
     """Through the ordinary lowering passes, so that what is timed is what the model will run."""
     tensors = [relax.Var(f"input{at}", _tensor(shape)) for at, shape in enumerate(task.arguments)]
     builder = relax.BlockBuilder()
     with builder.function("main", tensors):
         with builder.dataflow():
-            layer = replace(task.layer, format=format, second_copy=None)
+            layer = replace(task.layer, method=offer.method, format=offer.format, second_copy=None)
             result = builder.emit_output(builder.emit(ir.call(layer, tensors, _tensor(task.result))))
         builder.emit_func_output(result)
     with progress.listening(lambda *_: None):
-        lowered = run_passes(builder.get(), lowering_passes(replace(options, sparse_inputs=()), cpu), "lowering")
-        return backend.build(lowered, cpu, threads=1)
+        lowered = run_passes(builder.get(), lowering_passes(options, target), "lowering")
+        return backend.build(lowered, target.generator, threads=1)
 
 
 def _tensor(shape: Shape) -> relax.Type:

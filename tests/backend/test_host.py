@@ -6,6 +6,7 @@ from tvm import relax, te, tirx
 
 import sparsec
 from sparsec import backend, hardware, ir
+from sparsec.backend.generator import CpuGenerator
 from sparsec.runtime.manifest import ALIGNMENT, WEIGHTS
 
 N = tirx.Var("n", "int64")
@@ -18,7 +19,7 @@ def build(body, *types, requirements=()):
         builder.emit_func_output(body(builder, *parameters))
     module = builder.get()
     module["main"] = ir.with_requirements(module["main"], requirements)
-    return backend.build(module, hardware.host_cpu(), threads=1)
+    return backend.build(module, CpuGenerator(hardware.host_cpu()), threads=1)
 
 
 def vector(size=N):

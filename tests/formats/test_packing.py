@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from sparsec.formats import cpu_formats, row_formats
 from sparsec.formats.bsr import Bsr
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
@@ -18,6 +17,7 @@ from sparsec.hardware import CPUS
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 from tests.matrices import n_of_m, scattered, uneven, weights_for
+from tests.methods import panel_formats, row_formats
 
 WEIGHT = np.array(
     [
@@ -29,7 +29,7 @@ WEIGHT = np.array(
     np.float32,
 )
 AVX2, AVX512 = CPUS["x86-64-v3"], CPUS["x86-64-v4"]
-ALL = sorted({format for cpu in (AVX2, AVX512) for format in (*cpu_formats(cpu), *row_formats(cpu, 2))}, key=repr)
+ALL = sorted({format for cpu in (AVX2, AVX512) for format in (*panel_formats(cpu), *row_formats(cpu, 2))}, key=repr)
 
 
 def padded(values, size):
@@ -101,7 +101,7 @@ def test_unpacking_gives_the_weight_back_and_the_types_never_vary(format):
     assert len(types) == 1
 
 
-@pytest.mark.parametrize("format", (*cpu_formats(AVX512), *row_formats(AVX2, 1)), ids=repr)
+@pytest.mark.parametrize("format", (*panel_formats(AVX512), *row_formats(AVX2, 1)), ids=repr)
 def test_the_estimate_of_the_size_is_close(format):
     rng = np.random.default_rng(2)
     weight = n_of_m(rng, 256, 960, format.n, format.m) if isinstance(format, NOfM) else scattered(rng, 256, 960, 0.8)

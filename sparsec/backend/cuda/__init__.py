@@ -1,5 +1,5 @@
 """Build for an NVIDIA GPU. Functions run on the host, and launch kernels from a fatbin that the library embeds."""
 
-from sparsec.backend.cuda.target import CudaTarget
+from sparsec.backend.cuda.generator import CudaGenerator
 
-__all__ = ["CudaTarget"]
+__all__ = ["CudaGenerator"]

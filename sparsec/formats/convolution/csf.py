@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -30,8 +29,6 @@ class Csf(Format):
 
     A short member is padded with entries that read zeros. A short block or slice repeats its last row or member.
     """
-
-    layout: ClassVar[str] = "image"
 
     tiling: Tiling
     channels: int

@@ -1,7 +1,6 @@
 """Convolution weights that are stored as the file has them."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from sparsec.sparsity.pattern import Pattern
 @dataclass(frozen=True)
 class Direct(Format):
     """For plain loops, which take any convolution."""
-
-    layout: ClassVar[str] = "image"
 
     @property
     def name(self) -> str:

@@ -24,7 +24,6 @@ _ENOUGH_BANDS = 4
 class RowFormat(Format):
     """The outputs are cut into bands, a thread's unit of work. `pack` holds the whole layer."""
 
-    layout = "rows"
     array_names: ClassVar[tuple[str, ...]]
 
     tallest: int = 1024  # rows of a band

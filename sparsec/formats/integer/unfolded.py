@@ -44,8 +44,6 @@ class Lines:
 
 @dataclass(frozen=True)
 class Unfolded(Format):
-    layout = "planes"
-
     product: Integer
     window: Window
     lines: Lines

@@ -14,7 +14,6 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir
-from sparsec.formats.lookup import Lookup
 from sparsec.ops import Chain, Layer, Linear
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.kernel_calls import kernel_call
@@ -110,7 +109,7 @@ def _selects(graph: Graph, gate: relax.Expr) -> bool:
 def _is_tokenwise(graph: Graph, var: Var) -> bool:
     """An integer layer may fit its grid to all the tokens."""
     layer = graph.spec(var, Linear)
-    plain = type(layer) is Linear and not isinstance(layer.format, Lookup)
+    plain = type(layer) is Linear and not layer.sparse_input
     return plain or bool(graph.spec(var, Chain)) or only_regroups_tokens(graph, var)
 
 

@@ -33,7 +33,7 @@ def merge_siblings() -> tvm.transform.Pass:
 
 def _can_merge(graph: Graph, var: Var, layer: Linear) -> bool:
     """A layer that reads the result needs whole panels, and so would pay for a copy."""
-    in_panels = type(layer) is Linear and layer.format is not None and layer.format.layout != "rows"
+    in_panels = type(layer) is Linear and layer.layout != "rows"
     feeds_layer = any(graph.spec(reader, Linear) or graph.spec(reader, Chain) for reader in readers(graph, var))
     return in_panels and not feeds_layer and all(isinstance(step, Bias) for step in layer.epilogue)
 

@@ -8,8 +8,6 @@ import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.formats.integer import Integer
-from sparsec.formats.integer.unfolded import Unfolded
 from sparsec.ops.quantised import FakeQuantise, IntegerLayer
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.simplify.find_integer_layers import only_feeds
@@ -28,7 +26,7 @@ def expand_fake_quantise() -> tvm.transform.Pass:
                 graph.replace(var, source if idle else _rounded(graph, source, rounding, var))
         shared: dict[tuple[relax.Expr, FakeQuantise], relax.Expr] = {}
         for var in graph:
-            if (layer := graph.spec(var, IntegerLayer)) and not isinstance(layer.format, Integer | Unfolded):
+            if (layer := graph.spec(var, IntegerLayer)) and not (layer.method and layer.method.rounds_input):
                 source, *operands = graph.arguments(var)
                 if (key := (source, layer.rounding)) not in shared:
                     shared[key] = graph.emit(_rounded(graph, source, layer.rounding, var), var)

@@ -7,7 +7,6 @@ import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.costs.gpu import Recipe
 from sparsec.ops import Chain, Layer
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_view, reshaped
@@ -52,7 +51,7 @@ def _is_only_rounded(graph: Graph, tensor: Var) -> bool:
             return _is_only_rounded(graph, user)
         if layer := graph.spec(user, Layer):
             is_operand = any(operand.same_as(tensor) for operand in graph.arguments(user)[1:])
-            half = isinstance(layer.format, Recipe) and layer.format.stored.half
+            half = layer.method is not None and layer.method.reads_halves(layer.format)
             return half and (not is_operand or layer.origin.dtype == "float16")
         return graph.operator(user) == "astype" and ir.dtype_of(user) == "float16"
 

@@ -47,7 +47,7 @@ class _Assignment:
 
     def _layout(self, var: relax.Expr) -> str | None:
         layer = self._graph.spec(var, Linear)
-        return layer.format.layout if layer and layer.format else None
+        return layer.layout if layer else None
 
     def _is_among_rows(self, chain: Var) -> bool:
         """Whether converting would serve no neighbour."""

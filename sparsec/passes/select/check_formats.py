@@ -2,27 +2,31 @@
 
 import difflib
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import tvm
 
 from sparsec.errors import OptionError
-from sparsec.formats import format_names
+from sparsec.formats.format import Named
 from sparsec.ir import spec_of
-from sparsec.offers import family_of, spellings
 from sparsec.ops import Layer
 from sparsec.options import Options, matches
 from sparsec.passes.graph import values_of
+
+if TYPE_CHECKING:
+    from sparsec.targets.target import Target
 
 _SHOWN = 5
 _ALWAYS_KNOWN = ("auto", "csf")  # a model's convolutions may all have become linear layers
 
 
-def check_formats(options: Options) -> tvm.transform.Pass:
+def check_formats(options: Options, target: "Target") -> tvm.transform.Pass:
     """Runs after every layer has its offers, as those name the formats of the other targets and kinds of layer."""
 
     def check(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         layers = [layer for value in values_of(module["main"].body) if (layer := spec_of(value, Layer))]
-        formats = {*_ALWAYS_KNOWN, *format_names(), *(offer.format.name for layer in layers for offer in layer.offers)}
+        formats = [*target.foreign_formats, *(offer.format for layer in layers for offer in layer.offers)]
+        formats += [format for method in target.methods for format in method.formats(1)]
         for asked in (options.format, *options.layer_formats.values()):
             _check_format(asked, formats)
         names = [name for layer in layers for name in (layer.origin.name, *layer.merged)]
@@ -33,12 +37,12 @@ def check_formats(options: Options) -> tvm.transform.Pass:
     return tvm.transform.module_pass(check, opt_level=0, name="CheckFormats")
 
 
-def _check_format(asked: str, formats: Collection[str]) -> None:
-    known = {spelling for name in formats for spelling in spellings(name)}
+def _check_format(asked: str, formats: Collection[Named]) -> None:
+    known = {*_ALWAYS_KNOWN, *(spelling for format in formats for spelling in format.spellings)}
     if asked not in known:
         near = difflib.get_close_matches(asked, known, n=3)
         guess = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-        families = ", ".join(sorted({family_of(name) for name in formats}))
+        families = ", ".join(sorted({*_ALWAYS_KNOWN, *(format.family for format in formats)}))
         raise OptionError(f"unknown format {asked!r}.{guess} Choose from {families}")
 
 

@@ -1,6 +1,6 @@
 """A linear layer with its epilogue, as one kernel on token panels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from tvm import tirx
@@ -13,7 +13,7 @@ from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.integer.band import compute_integer_band
 from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
 from sparsec.schedules.cpu.panels import PANEL, width_of
-from sparsec.schedules.cpu.products import product
+from sparsec.schedules.cpu.products import Multiply, product
 from sparsec.schedules.tir import (
     Expr,
     Function,
@@ -40,6 +40,7 @@ class Stage:
     format: Format
     dtypes: tuple[str, ...]  # of its packed arrays
     steps: Steps
+    multiply: Multiply | None = field(repr=False)  # None where the format multiplies integers
 
 
 class _StageCode:
@@ -67,7 +68,7 @@ class _StageCode:
         # Sums may come in any order, so the leading ones are the product's starting value.
         start, rest = self.banded.split(lambda step: not isinstance(step, Bias | Residual))
         on.run(start, None, y, rows, data)
-        multiply = product(self.stage.format, self.stage.dtypes, on.cpu, on.widths)
+        multiply = product(self.stage.multiply, self.stage.format, self.stage.dtypes, on.cpu, on.widths)
         invoke(multiply, x, y, rows, inputs, tokens, on.width, *arrays)
         if rest:
             on.run(rest, y, y, rows, data.after(start))

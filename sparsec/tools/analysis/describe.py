@@ -7,7 +7,7 @@ from sparsec.compiler import Plan
 from sparsec.plan import Candidate, LayerPlan
 from sparsec.tools.analysis.pictures import nearly_zero, picture_of
 from sparsec.tools.analysis.records import Analysis, FormatCost, LayerAnalysis
-from sparsec.tools.analysis.work import LayerWork, count_work, rates_of
+from sparsec.tools.analysis.work import LayerWork, count_work
 
 _VALUE_BYTES = {"fp16": 2, "bf16": 2, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1, "int4": 0.5, "uint4": 0.5}
 _NOTABLE_ZEROS = 0.1
@@ -65,7 +65,7 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
 
     formats = tuple(map(cost, layer.candidates))
     seconds = {cost.format: cost.seconds for cost in formats if cost.seconds is not None}
-    dense = next((time for name, time in seconds.items() if name.startswith("dense")), None)
+    dense = next((seconds[each.format] for each in layer.candidates if each.dense and each.format in seconds), None)
     compiled_size = layer.pattern.rows * layer.pattern.columns  # less than the file's, if dead channels were removed
     dense_flops = 2 * weight.size * tokens * work.calls
     picture, lengths = picture_of(weight)
@@ -95,9 +95,7 @@ def _layer(plan: Plan, layer: LayerPlan, work: LayerWork) -> LayerAnalysis:
         activation_bytes=4 * tokens * work.calls * sum(origin.shape[:2]),
         seconds=seconds.get(layer.format, 0.0),
         dense_seconds=(
-            dense * weight.size / compiled_size
-            if dense and compiled_size
-            else dense_flops / rates_of(plan.device).flops
+            dense * weight.size / compiled_size if dense and compiled_size else dense_flops / plan.target.rates.flops
         ),
         picture=picture,
     )

@@ -9,23 +9,12 @@ from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.compiler import Plan
-from sparsec.hardware import Cpu, Gpu
 from sparsec.ops import Layer
 from sparsec.ops.loops import Loop
 from sparsec.passes.find_layers import find_layers
 from sparsec.sparsity.matrix import Matrix
 
 _READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
-
-
-@dataclass(frozen=True)
-class Rates:
-    """What the operators around the layers sustain, each second."""
-
-    flops: float
-    exponentials: float  # or values of a curve such as GELU
-    bytes: float
-    kernels: float
 
 
 @dataclass(frozen=True)
@@ -43,15 +32,9 @@ class Work:
     other_seconds: float
 
 
-def rates_of(device: Cpu | Gpu) -> Rates:
-    if isinstance(device, Gpu):
-        return Rates(flops=2e13, exponentials=1e11, bytes=1.5e12, kernels=3e5)
-    return Rates(flops=9e9 * device.lanes, exponentials=2e8 * device.lanes, bytes=3e10, kernels=1e7)
-
-
 def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     """Products and softmaxes are counted as imported, since planning may merge them into operators of its own."""
-    rates = rates_of(plan.device)
+    rates = plan.target.rates
     imported = _Sized(find_layers()(plan.imported)["main"], [shapes[port.name] for port in plan.source.inputs])
     layers, flops, softmax_values = {}, 0, 0
     for call, repeats in imported.calls():

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsec.formats.convolution.csf import Csf
-from sparsec.formats.convolution.paired import PairedRows
 from sparsec.formats.convolution.tiling import Tiling, Window
+from sparsec.formats.convolution.winograd import Winograd
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 
@@ -29,7 +29,7 @@ def test_unpacking_gives_the_weight_back(tiling, shape, rows, inputs, channels, 
 
 
 def test_paired_rows_unpack_to_rounding():
-    format, weight = PairedRows(Tiling(Window((3, 2)), 8, 6), 3, 4), weight_of(9, 7 * 6, 0)
+    format, weight = Winograd(Tiling(Window((3, 2)), 8, 6), 3, 4), weight_of(9, 7 * 6, 0)
     np.testing.assert_allclose(format.unpack(format.pack(Matrix(weight)), weight.shape), weight, atol=1e-6)
 
 

@@ -104,7 +104,7 @@ def decoder_block(sparsity, cached):
 
 
 def test_a_model_that_generates_switches_between_two_copies_at_run_time(monkeypatch):
-    monkeypatch.setattr("sparsec.costs.linear._WORTH_A_COPY", 0)  # a layer this small gains little
+    monkeypatch.setattr("sparsec.methods.cpu.second_copy._WORTH_A_COPY", 0)  # a layer this small gains little
     model, feed = decoder_block(0.9, cached=True)
     module = assert_matches_onnxruntime(model, *map(feed, (1, 2, 4, 5, 8, 9, 70)))
     assert all("a second copy" in layer.reason for layer in module.layers)

@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 from sparsec.epilogues import Bias
-from sparsec.formats import cpu_formats, row_formats
 from sparsec.formats.few_tokens.gathered import Switched
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.sell import Sell
 from sparsec.hardware import CPUS, host_cpu
 from sparsec.ops import Linear
-from sparsec.options import Options
 from sparsec.plan import Origin
 from sparsec.sparsity.matrix import Matrix
-from sparsec.tuner.trial import Task, build_trial
+from sparsec.tuner.trial import Task
 from tests.matrices import scattered, uneven, weights_for
+from tests.methods import panel_formats, row_formats, trial_of
 from tests.modules import run_emulated
 
 HOST = host_cpu()
@@ -35,7 +34,7 @@ def one_of_each(formats):
 
 def neon_sample():
     """One of each class, as emulation is slow."""
-    return {type(format): format for format in cpu_formats(NEON)}.values()
+    return {type(format): format for format in panel_formats(NEON)}.values()
 
 
 def cases(formats_of):
@@ -51,7 +50,7 @@ def build(format, cpu, weight, tokens, stored="float32"):
     origin = Origin("layer", "MatMul", weight.shape, 0, 0)
     layer = Linear(origin=origin, weight=Matrix(weight), epilogue=(Bias(bias),), stored=stored)
     task = Task(layer, [(tokens, weight.shape[1])], (tokens, len(weight)))
-    return build_trial(task, format, Options(threads=2), cpu), lambda x: x.astype(float) @ weight.T + bias
+    return trial_of(task, format, cpu), lambda x: x.astype(float) @ weight.T + bias
 
 
 def check(format, cpu, weight, tokens, zeros=0.0, stored="float32"):
@@ -62,7 +61,7 @@ def check(format, cpu, weight, tokens, zeros=0.0, stored="float32"):
     np.testing.assert_allclose(got, reference(x), atol=2e-4, err_msg=f"{weight.shape}, {tokens} tokens")
 
 
-@pytest.mark.parametrize(("cpu", "format"), cases(cpu_formats))
+@pytest.mark.parametrize(("cpu", "format"), cases(panel_formats))
 def test_panel_kernels(cpu, format):
     tile = getattr(format, "tile", 128)
     rng = np.random.default_rng(0)
@@ -81,17 +80,17 @@ def test_narrow_panels_take_several_rows_at_once(cpu, tokens):
         check(format, cpu, weight, tokens)
 
 
-@pytest.mark.parametrize(("cpu", "format"), cases(lambda cpu: row_formats(cpu, 2)[:6]))
+@pytest.mark.parametrize(("cpu", "format"), cases(lambda cpu: row_formats(cpu, 2)))
 def test_few_token_kernels(cpu, format):
     weights = list(weights_for(format, np.random.default_rng(0), [(1, 3), (33, 65), (1100, 131)]))
     for number, tokens in ((8, 1), (4, 197), (9, 3), (0, 1), (7, 1))[: 5 if cpu is HOST else 2]:
         check(format, cpu, weights[number], tokens, zeros=0.5)
 
 
-@pytest.mark.parametrize("format", [*neon_sample(), *row_formats(NEON, 2)[:3]], ids=repr)
+@pytest.mark.parametrize("format", [*neon_sample(), *row_formats(NEON, 2)], ids=repr)
 def test_neon(format):
     weight = next(weights_for(format, np.random.default_rng(0), [(37, 261)]))
-    check(format, NEON, weight, 65 if format.layout == "panels" else 1)
+    check(format, NEON, weight, 65 if format in panel_formats(NEON) else 1)
 
 
 @pytest.mark.parametrize("zeros", [0, 0.6, 0.8, 1])
@@ -100,13 +99,13 @@ def test_the_switch_on_the_input_density_gives_the_same_answer_on_both_sides(zer
 
 
 @pytest.mark.parametrize(
-    ("format", "stored"), list(zip(row_formats(HOST, 2), ["int8", "float16", "bfloat16"] * 2, strict=False))
+    ("format", "stored"), list(zip(row_formats(HOST, 2), ["int8", "float16", "bfloat16"] * 4, strict=False))
 )
 def test_few_token_kernels_read_narrow_weights(format, stored):
     check(format, HOST, np.round(3 * scattered(np.random.default_rng(0), 70, 90, 0.6)), 1, stored=stored)
 
 
-@pytest.mark.parametrize("format", row_formats(HOST, 2)[:5], ids=repr)
+@pytest.mark.parametrize("format", row_formats(HOST, 2), ids=repr)
 def test_a_nan_weight_shows_even_when_its_input_is_zero(format):
     weight = scattered(np.random.default_rng(0), 40, 50, 0.7)
     weight[3, 7] = np.nan

@@ -7,15 +7,15 @@ from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.convolution.csf import Csf
-from sparsec.formats.convolution.paired import TERMS, PairedRows
 from sparsec.formats.convolution.tiling import Tiling, Window
+from sparsec.formats.convolution.winograd import TERMS, Winograd
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.convolution.edges import clamped_start
-from sparsec.schedules.cpu.convolution.paired import join_terms, stage_term
 from sparsec.schedules.cpu.convolution.product import product_routine
 from sparsec.schedules.cpu.convolution.results import Results, finishing_routine
 from sparsec.schedules.cpu.convolution.sizes import Sizes, declare_sizes
 from sparsec.schedules.cpu.convolution.staging import staging_routine
+from sparsec.schedules.cpu.convolution.winograd import join_terms, stage_term
 from sparsec.schedules.tir import (
     Expr,
     Index,
@@ -149,7 +149,7 @@ class _Band:
 
 
 @cache
-def convolution_kernel(format: Csf | PairedRows, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+def convolution_kernel(format: Csf | Winograd, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
     """(*sizes, groups, bands, x, band table, packed data, the steps' constants, *operands, y)."""
     with function(f"{format.name}_convolution", (format, stored, steps, cpu)) as f:
         sizes = declare_sizes(f)
@@ -188,7 +188,7 @@ def _convolve(format: Csf, tile: Tile, band: _Band, x: Pointer, inputs: Expr, su
 
 
 def _convolve_pairs(
-    format: PairedRows, tile: Tile, band: _Band, x: Pointer, inputs: Expr, sums: Pointer, results: Results
+    format: Winograd, tile: Tile, band: _Band, x: Pointer, inputs: Expr, sums: Pointer, results: Results
 ) -> None:
     lanes = format.tiling.lanes
     size = let(band.rows * format.term.tiling.vectors * lanes)

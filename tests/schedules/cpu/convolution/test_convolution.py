@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sparsec import compiler, ir
 from sparsec.formats.convolution.csf import Csf
-from sparsec.formats.convolution.paired import PairedRows
 from sparsec.formats.convolution.tiling import Tiling
+from sparsec.formats.convolution.winograd import Winograd
 from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.geometry import convolution_geometry
@@ -97,7 +97,7 @@ def test_paired_rows(case, lanes, groups, strips, vectors):
     g = Graph()
     weight = filters(g, groups * 7, 5, *attributes["kernel_shape"], sparsity=0.2)
     y = with_epilogue(g, dynamic_input(g, groups * 5, images), weight, group=groups, **attributes)
-    compare(g, y, groups * 5, images, lanes, lambda window: PairedRows(Tiling(window, lanes, vectors, strips), 2, 3))
+    compare(g, y, groups * 5, images, lanes, lambda window: Winograd(Tiling(window, lanes, vectors, strips), 2, 3))
 
 
 @quick(8)

@@ -1,56 +1,91 @@
-"""Choose formats for the integer convolutions, and lower them. Between them, images stay in planes of levels."""
+"""Convolutions that multiply integers. Between them, images stay in planes of levels."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import tvm
 from tvm import relax
 
-from sparsec import ir, progress
-from sparsec.costs.choice import asked_format
-from sparsec.costs.integer import convolution_offers
+from sparsec import ir
 from sparsec.epilogues.requantise import Requantise
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.convolution.tiling import Window
-from sparsec.formats.integer.unfolded import Unfolded
+from sparsec.formats.integer.unfolded import Lines, Unfolded
 from sparsec.formats.integer.words import WORD
 from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
+from sparsec.methods.cpu.integer import integer_seconds
+from sparsec.methods.method import Method
+from sparsec.offers import Offer
 from sparsec.ops.quantised import IntegerConvolution, Quantisation
 from sparsec.options import Options
 from sparsec.passes.geometry import Geometry, convolution_geometry, pool_geometry
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var
 from sparsec.passes.lower.kernel_calls import kernel_call
+from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.lower.quantise_panels import grid_constant
-from sparsec.passes.select.formats import Bids, selection_pass
+from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import simplified
 from sparsec.schedules.cpu.integer import planes, unfold
 from sparsec.schedules.cpu.integer.convolution import Finish, convolution_kernel
 from sparsec.schedules.cpu.integer.dot import dot_for
-from sparsec.schedules.cpu.integer.tiles import band_rows
+from sparsec.schedules.cpu.integer.tiles import band_rows, integer_formats
 from sparsec.schedules.cpu.panels import PANEL
+from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.pattern import find_pattern
 
 _MOST_POOLED = 64  # taps, which the kernel unrolls
 
 
-def select_integer_convolutions(options: Options, cpu: Cpu) -> tvm.transform.Pass:
-    """A layer with three image axes is left to the fp32 kernels, as is one for which such a format was asked."""
-
-    def bid(graph: Graph, var: Var, layer: IntegerConvolution) -> Bids | None:
-        geometry = convolution_geometry(layer, graph.arguments(var)[0], var)
-        if geometry.window is None:
-            return None
-        pixels, asked = math.prod(geometry.usual_output), asked_format(layer.origin.name, options)
-        offers = convolution_offers(layer, geometry.window, geometry.usual_batch, pixels, cpu)
-        return None if asked == "csf" else (offers, geometry.usual_batch * pixels)
-
-    return selection_pass("SelectIntegerConvolutions", IntegerConvolution, bid, options)
+def multiplies_integers(site: Site) -> bool:
+    """A layer with three image axes is left to the fp32 kernels, as is one for which their format was asked."""
+    planar = site.geometry is not None and site.geometry.window is not None
+    return isinstance(site.layer, IntegerConvolution) and planar and site.asked != "csf"
 
 
-def lower_integer_convolutions(options: Options, cpu: Cpu) -> tvm.transform.Pass:
-    return graph_pass("LowerIntegerConvolutions", lambda graph: _Lowering(graph, options, cpu).run())
+@dataclass(frozen=True)
+class UnfoldedConvolution(Method):
+    layout = "planes"
+    rounds_input = True
+    cpu: Cpu
+
+    def takes(self, site: Site) -> bool:
+        return multiplies_integers(site)
+
+    def offers(self, site: Site) -> Iterator[Offer]:
+        """Blocks may lie along the channels or along the file's own order, so both are tried."""
+        layer, geometry = site.layer, site.geometry
+        assert isinstance(layer, IntegerConvolution) and geometry and geometry.window
+        window, batch, pixels = geometry.window, geometry.usual_batch, math.prod(geometry.usual_output)
+        for whole_groups in (False, True)[: 1 + (layer.groups > 1)]:
+            weight = Matrix(np.ones(layer.weight.shape, np.int8)) if whole_groups else layer.weight
+            for by_tap in (False, True)[: 1 + (window.taps > 1)]:
+                lines = Lines(window.taps, layer.groups, by_tap)
+                arranged = lines.arranged(weight)
+                pattern = site.pattern if arranged is layer.weight else find_pattern(arranged)
+                for product in integer_formats(self.cpu, pattern.columns):
+                    repeats = by_tap and "bsr" not in product.spellings
+                    if not repeats and not (layer.groups > 1 and product.is_dense):
+                        seconds = batch * integer_seconds(product, pattern, pixels, self.cpu)
+                        format = Unfolded(product, window, lines, whole_groups)
+                        yield Offer(self, format, seconds, product.bytes(pattern))
+
+    def lower(self, lowering: Lowering, var: Var, layer: IntegerConvolution, format: Unfolded) -> None:
+        images = _images(lowering, self.cpu)
+        images.hold(var, images.convolve(var, layer, format))
+
+
+def lower_pool_of_levels(cpu: Cpu, lowering: Lowering, var: Var) -> None:
+    if lowering.graph.operator(var) in ("nn.max_pool1d", "nn.max_pool2d"):
+        images = _images(lowering, cpu)
+        if result := images.pool(var):
+            images.hold(var, result)
+
+
+def _images(lowering: Lowering, cpu: Cpu) -> "_Images":
+    return lowering.once(_Images, lambda: _Images(lowering.graph, lowering.options, cpu))
 
 
 @dataclass(frozen=True)
@@ -60,7 +95,7 @@ class _Planes:
     fixed: Quantisation | None = None  # the same grid, where it is known when compiling
 
 
-class _Lowering:
+class _Images:
     """Each result is turned back into an fp32 image, and the graph drops those that nothing goes on reading."""
 
     def __init__(self, graph: Graph, options: Options, cpu: Cpu) -> None:
@@ -69,23 +104,12 @@ class _Lowering:
         self._planes: dict[relax.Expr, _Planes] = {}
         self._quantised: dict[tuple[relax.Expr, Quantisation | None], _Planes] = {}
 
-    def run(self) -> None:
-        graph, variables = self._graph, list(self._graph)
-        for done, var in enumerate(variables):
-            result = None
-            if (layer := graph.spec(var, IntegerConvolution)) and isinstance(layer.format, Unfolded):
-                progress.report("packing weights", done, len(variables))
-                result = self._convolve(var, layer, layer.format)
-            elif graph.operator(var) in ("nn.max_pool1d", "nn.max_pool2d"):
-                result = self._pool(var)
-            if result:
-                self._planes[var] = result
-                kernel = planes.from_planes_kernel(ir.dtype_of(result.tensor), self._cpu.lanes)
-                graph.replace(
-                    var, kernel_call(self._graph, kernel, [*_counts(var), result.tensor, result.grid], var.ty)
-                )
+    def hold(self, var: Var, result: _Planes) -> None:
+        self._planes[var] = result
+        kernel = planes.from_planes_kernel(ir.dtype_of(result.tensor), self._cpu.lanes)
+        self._graph.replace(var, kernel_call(self._graph, kernel, [*_counts(var), result.tensor, result.grid], var.ty))
 
-    def _convolve(self, var: Var, layer: IntegerConvolution, format: Unfolded) -> _Planes:
+    def convolve(self, var: Var, layer: IntegerConvolution, format: Unfolded) -> _Planes:
         x, *operands = self._graph.arguments(var)
         geometry, source = convolution_geometry(layer, x, var), self._levels(x, layer.rounding.grid, var)
         sizes, copies, pixels = geometry.sizes, unfold.Copies(format.window), _counts(var)[1]
@@ -121,7 +145,7 @@ class _Lowering:
         call = kernel_call(self._graph, kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
         return _Planes(self._graph.emit(call, var), result_grid, grid)
 
-    def _pool(self, var: Var) -> _Planes | None:
+    def pool(self, var: Var) -> _Planes | None:
         (x,), pool = self._graph.arguments(var), self._graph.attributes(var)
         source = self._planes.get(x)
         if not source or not source.fixed or math.prod(map(int, pool.pool_size)) > _MOST_POOLED:

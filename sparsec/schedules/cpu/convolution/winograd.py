@@ -1,12 +1,12 @@
-"""The transforms around the four products of `PairedRows`."""
+"""The transforms around the four products of `Winograd`."""
 
-from sparsec.formats.convolution.paired import TERMS, PairedRows
+from sparsec.formats.convolution.winograd import TERMS, Winograd
 from sparsec.schedules.tir import Expr, Pointer, let, loop
 
 _INPUT_TERMS = ((0, -1, 2), (1, 1, 2), (2, -1, 1), (1, -1, 3))  # of four input rows: one, plus or minus another
 
 
-def stage_term(format: PairedRows, term: int, rows: Pointer, channels: Expr, staged: Pointer) -> None:
+def stage_term(format: Winograd, term: int, rows: Pointer, channels: Expr, staged: Pointer) -> None:
     """From channels as `format.tiling` stages them, to one term as `format.term` reads it."""
     tiling, lanes, pairs = format.tiling, format.tiling.lanes, format.term.tiling.vectors
     first, sign, second = _INPUT_TERMS[term]
@@ -16,7 +16,7 @@ def stage_term(format: PairedRows, term: int, rows: Pointer, channels: Expr, sta
             staged[(line * pairs + pair) * lanes] = one + other if sign > 0 else one - other
 
 
-def join_terms(format: PairedRows, terms: Pointer, rows: Expr, sums: Pointer) -> None:
+def join_terms(format: Winograd, terms: Pointer, rows: Expr, sums: Pointer) -> None:
     """From [terms][rows][pairs] to [rows][vectors]."""
     lanes = format.tiling.lanes
     count = let(rows * format.term.tiling.vectors)

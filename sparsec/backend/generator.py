@@ -1,4 +1,4 @@
-"""What differs between targets when a library is built."""
+"""A target's code generator: what turns its kernels into objects for the linker."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,23 +9,26 @@ from tvm import tirx
 
 from sparsec import hardware, progress
 from sparsec.backend import llvm
-from sparsec.hardware import Cpu, Gpu
+from sparsec.hardware import Cpu
 from sparsec.runtime import toolchain
 
 _MOST_COMPILERS = 8
 
 
-class Target(Protocol):
+class Generator(Protocol):
     name: str  # "cpu" or "cuda"
     arch: str
-    host: Cpu  # runs the host function
+
+    @property
+    def host(self) -> Cpu:
+        """It runs the host function."""
 
     def compile(self, kernels: Mapping[str, tirx.PrimFunc], dump: Path | None) -> list[bytes]:
         """Objects that define each kernel's symbol, and the `device_` functions of runtime/native/module.h."""
         ...
 
 
-class CpuTarget:
+class CpuGenerator:
     name = "cpu"
 
     def __init__(self, cpu: Cpu) -> None:
@@ -45,11 +48,3 @@ class CpuTarget:
         finally:
             workers.shutdown(cancel_futures=True)
         return [*objects, toolchain.compile_c(toolchain.NATIVE / "cpu.c", self.host.triple)]
-
-
-def target_for(device: Cpu | Gpu) -> Target:
-    if isinstance(device, Cpu):
-        return CpuTarget(device)
-    from sparsec.backend.cuda import CudaTarget
-
-    return CudaTarget(device)

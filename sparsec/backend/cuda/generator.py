@@ -18,17 +18,20 @@ _RUNTIME_SOURCES = ("cuda_open.c", "cuda_memory.c", "cuda_loans.c", "cuda_launch
 _OCTAL = [f"\\{byte:03o}" for byte in range(256)]
 
 
-class CudaTarget:
+class CudaGenerator:
     name = "cuda"
 
     def __init__(self, gpu: Gpu) -> None:
-        nvcc.check(gpu)
         self._gpu = gpu
         self.arch = gpu.arch
-        # The host only passes arguments, so the plainest processor of this machine's kind will do.
-        self.host = next(cpu for cpu in hardware.CPUS.values() if cpu.triple == hardware.host_cpu().triple)
+
+    @property
+    def host(self) -> hardware.Cpu:
+        """It only passes arguments, so the plainest processor of this machine's kind will do."""
+        return next(cpu for cpu in hardware.CPUS.values() if cpu.triple == hardware.host_cpu().triple)
 
     def compile(self, kernels: Mapping[str, tirx.PrimFunc], dump: Path | None) -> list[bytes]:
+        nvcc.check(self._gpu)
         progress.report("generating code")
         splitter = Splitter()
         hosts = {symbol: splitter.host_part(function) for symbol, function in kernels.items()}

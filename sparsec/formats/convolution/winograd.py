@@ -4,7 +4,6 @@ This is Winograd's F(2, 3) down the image only. Its coefficients are 1 and 1/2, 
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -19,10 +18,8 @@ _FILTER_TERMS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1
 
 
 @dataclass(frozen=True)
-class PairedRows(Format):
+class Winograd(Format):
     """Each tile of channels is stored as four tiles of `term`, a dense convolution whose window is one row tall."""
-
-    layout: ClassVar[str] = "image"
 
     tiling: Tiling  # tall, with an even number of vectors
     channels: int

@@ -1,0 +1,72 @@
+"""Count what a product on token panels does. Counts are in vectors and cache lines, so they follow the CPU."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sparsec.costs.cost_model import Work
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.panels import LINE, PANEL, granule
+from sparsec.schedules.cpu.products.sliced import CHAINS
+from sparsec.schedules.cpu.products.tile import most_vectors
+from sparsec.sparsity.pattern import Pattern
+
+_USABLE = 0.85  # of a cache, for the inputs
+_FEATURE_BYTES = 4 * PANEL
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A panel product's way through its storage, for one vector of tokens."""
+
+    multiplies: float
+    loads: float  # of the input
+    indices: float
+    passes: float  # of an output row through the registers
+    loops: float
+    rows: int  # in registers together
+    sharing: int  # of those, how many can use one load
+    reach: int  # inputs that are in use together
+    surprises: float = 0.0  # loops whose length the processor cannot guess
+    bundle: int = 1  # slices that a narrow panel takes together
+
+
+def panel_work(walk: Callable[[int], Walk], pattern: Pattern, size: int, tokens: int, cpu: Cpu) -> Work:
+    """`walk` is given a panel's width in vectors, and `size` is the weight's in bytes."""
+    full, rest = divmod(tokens, PANEL)
+    work: Counter[str] = Counter({"call": 1, "byte": size, "panel_byte": size * math.ceil(tokens / PANEL)})
+    for count, width in ((full, PANEL), (bool(rest), math.ceil(rest / granule(cpu)) * granule(cpu))):
+        if count:
+            one = _one_panel(walk(width // cpu.lanes), pattern, width, cpu)
+            work.update({kind: count * each for kind, each in one.items()})
+    return work
+
+
+def _one_panel(walk: Walk, pattern: Pattern, width: int, cpu: Cpu) -> Work:
+    vectors, lines = width // cpu.lanes, math.ceil(width / LINE)
+    groups = math.ceil(vectors / most_vectors(cpu, walk.rows, walk.sharing))
+    live = 1 - pattern.empty_columns / max(pattern.columns, 1)
+    reach = max(min(walk.reach, pattern.columns) * live, 1) * _FEATURE_BYTES
+    beyond_l1, beyond_l2 = (max(1 - size / reach, 0) for size in (cpu.l1_bytes * _USABLE, cpu.l2_bytes * _USABLE))
+    fetched = groups * math.ceil(math.ceil(vectors / groups) * cpu.lanes / LINE)  # a group may end within a line
+    first_loads = min(pattern.columns * bands_of(pattern, cpu), walk.loads)
+    return {
+        "multiply": walk.multiplies * vectors,
+        "stall": walk.multiplies * vectors * max(CHAINS * groups / (walk.rows * walk.bundle * vectors) - 1, 0),
+        "wide_load" if cpu.lanes == 16 else "load": walk.loads * vectors,
+        "weight": walk.multiplies * groups,
+        "index": walk.indices * groups,
+        "output_pass": walk.passes * lines,
+        "loop": walk.loops * groups,
+        "surprise": walk.surprises * groups,
+        "l2_line": (walk.loads - first_loads) * fetched * beyond_l1,
+        "l3_line": walk.loads * lines * beyond_l2,
+        "input_line": first_loads * lines,
+        "output_line": pattern.rows * lines,
+    }
+
+
+def bands_of(pattern: Pattern, cpu: Cpu) -> int:
+    """A band's outputs take a quarter of the L2 cache."""
+    return math.ceil(pattern.rows * 4 * _FEATURE_BYTES / cpu.l2_bytes)

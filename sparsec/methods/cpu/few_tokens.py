@@ -1,0 +1,171 @@
+"""Layers and chains on a few tokens. Activations stay in rows, and the vector lanes come from the weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import relax, tirx
+
+from sparsec import ir
+from sparsec.costs.cost_model import Work, priced
+from sparsec.formats.few_tokens.base import RowFormat, padded_rows
+from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
+from sparsec.formats.few_tokens.gathered import Gathered, Switched
+from sparsec.formats.integer.grouped import GroupedBytes, grouped_format
+from sparsec.hardware import Cpu
+from sparsec.methods.cpu.base import CountedMethod
+from sparsec.ops import Chain, Linear
+from sparsec.passes.graph import Var
+from sparsec.passes.lower.kernel_calls import bind_kernel
+from sparsec.passes.lower.operators import Lowering
+from sparsec.passes.select.site import Site
+from sparsec.passes.shapes import tokens_of
+from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK, named_arrays, row_chain, row_layer
+from sparsec.schedules.cpu.few_tokens.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
+from sparsec.sparsity.pattern import Pattern
+from sparsec.sparsity.quantised import QuantisedMatrix
+
+Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | int]]
+
+_ANY_TOKENS = range(1, 1 << 62)
+_MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too
+_RECTIFIED_DENSITIES = (0.9, 0.5, 0.1)  # what a ReLU lets through is known only at run time
+_WIDENING = 0.4e-9  # seconds for a vector of grouped weights
+
+
+class RowMethod(CountedMethod):
+    layout = "rows"
+
+    def in_reserve(self, site: Site, format: Any) -> bool:
+        return site.tokens >= _MANY_TOKENS
+
+    def densities(self, site: Site) -> Sequence[float]:
+        return _RECTIFIED_DENSITIES if site.rectified else (1.0,)
+
+    def variants(self, format: RowFormat) -> list[RowFormat]:
+        return [replace(format, tallest=rows) for rows in (format.tallest // 2, format.tallest * 2)]
+
+    def tasks(self, layer: Linear, format: RowFormat, tokens: int, threads: int) -> np.ndarray:
+        return np.add.reduceat(format.row_work(layer.weight), format.cuts(layer.weight)[:-1])
+
+    def lower(self, lowering: Lowering, var: Var, layer: Linear, format: RowFormat) -> None:
+        graph, tokens = lowering.graph, tokens_of(var)
+        kernel, own = self.call(layer, format, range(tokens, tokens + 1) if isinstance(tokens, int) else _ANY_TOKENS)
+        bind_kernel(graph, var, kernel, [*graph.arguments(var), *own, tokens], (layer.origin.name, *layer.merged))
+
+    def call(self, layer: Linear, format: RowFormat, tokens: range) -> Call:
+        """The kernel, and its arguments between the layer's tensors and the token count."""
+        arrays = named_arrays(format, format.pack(layer.weight), layer.stored)
+        kernel, constants = row_layer(format, arrays, layer.weight.shape, layer.epilogue, self.cpu, tokens)
+        return kernel, [*map(ir.constant, constants), len(arrays["cuts"]) - 1]
+
+
+class DenseRows(RowMethod):
+    expands = False
+
+    def formats(self, threads: int) -> list[RowFormat]:
+        return [DenseColumns(threads=threads)]
+
+    def work(self, site: Site, format: RowFormat, tokens: int, density: float = 1.0) -> Work:
+        pattern, size = site.pattern, self.bytes(site, format)
+        vectors = padded_rows(pattern) * pattern.columns / self.cpu.lanes
+        if tokens > MOST_LISTED_TOKENS:
+            blocks = math.ceil(tokens / TOKEN_BLOCK)
+            counts = {"byte": size, "expand": vectors * self.expands, "staged_vector": vectors}
+            staged = {kind: blocks * count for kind, count in counts.items()}
+            return _edges(pattern, tokens) | staged | {"staged_multiply": vectors * tokens}
+        read = 1 - (1 - density) ** tokens
+        columns = pattern.columns * format.bands(pattern.rows, pattern.rows * pattern.columns)
+        if self.expands:
+            counts = {"byte": size, "expand": vectors, "masked_column": columns}
+        else:
+            counts = {"streamed_byte": size, "listed_column": columns}
+        counts |= {"listed_multiply": vectors, "further_token": vectors * (tokens - 1)}
+        return _edges(pattern, tokens) | {kind: read * count for kind, count in counts.items()}
+
+
+class BitmaskRows(DenseRows):
+    expands = True
+
+    def formats(self, threads: int) -> list[RowFormat]:
+        return [BitmaskColumns(threads=threads, guided=self.cpu.lanes < 16)]
+
+
+class GroupedRows(DenseRows):
+    """For a weight that has a scale for each group of inputs."""
+
+    def takes(self, site: Site) -> bool:
+        return site.is_linear and isinstance(site.layer.weight, QuantisedMatrix)
+
+    def formats(self, threads: int) -> list[RowFormat]:
+        return []
+
+    def candidates(self, site: Site) -> list[GroupedBytes]:
+        assert isinstance(site.layer.weight, QuantisedMatrix)
+        return [grouped_format(site.layer.weight, site.threads)]
+
+    def in_reserve(self, site: Site, format: GroupedBytes) -> bool:
+        return False
+
+    def bytes(self, site: Site, format: GroupedBytes) -> int:
+        return format.bytes(site.pattern)
+
+    def seconds(self, site: Site, format: GroupedBytes, tokens: int) -> float:
+        in_bytes = replace(site, layer=replace(site.layer, stored="int8"))
+        work = DenseRows(self.cpu).work(in_bytes, DenseColumns(threads=format.threads), max(tokens, 1))
+        return priced(work, site.prices, cached=False) + site.layer.weight.size / self.cpu.lanes * _WIDENING
+
+
+class CscRows(RowMethod):
+    def formats(self, threads: int) -> list[RowFormat]:
+        return [Csc(threads=threads, height=height) for height in (1, 4, 8, 16)]
+
+    def work(self, site: Site, format: Csc, tokens: int, density: float = 1.0) -> Work:
+        pattern, share = site.pattern, tokens * density
+        return _edges(pattern, tokens) | {
+            "byte": self.bytes(site, format) * min(share, 1),
+            "scatter": share * format.blocks(pattern) * math.ceil(format.height / self.cpu.lanes),
+            "scattered_column": share * pattern.columns * format.bands(pattern.rows, pattern.nonzeros),
+        }
+
+
+class SellRows(RowMethod):
+    def formats(self, threads: int) -> list[RowFormat]:
+        return [Gathered(threads=threads)]
+
+    def work(self, site: Site, format: Gathered, tokens: int, density: float = 1.0) -> Work:
+        pattern, width = site.pattern, 1 if tokens == 1 else NARROW if tokens <= NARROW else WIDE
+        steps = pattern.nonzeros * math.ceil(tokens / width)
+        return _edges(pattern, tokens) | {
+            "byte": self.bytes(site, format),
+            f"gather_{width}": steps,
+            "far_gather": steps * max(1 - self.cpu.l1_bytes / (4 * width * max(pattern.columns, 1)), 0),
+            "gathered_row": tokens * pattern.rows,
+        }
+
+
+class SwitchedRows(RowMethod):
+    def formats(self, threads: int) -> list[RowFormat]:
+        return [Switched(threads=threads)]
+
+    def candidates(self, site: Site) -> list[RowFormat]:
+        switches = site.rectified and site.tokens == 1
+        return [format for format in self.formats(site.threads) if switches or site.asked == format.name]
+
+    def work(self, site: Site, format: Switched, tokens: int, density: float = 1.0) -> Work:
+        if tokens == 1 and density <= SWITCH_DENSITY:
+            return CscRows(self.cpu).work(site, Csc(), tokens, density)
+        return SellRows(self.cpu).work(site, Gathered(tallest=format.tallest), tokens, density)
+
+
+def lower_chain(cpu: Cpu, lowering: Lowering, var: Var) -> None:
+    graph = lowering.graph
+    if chain := graph.spec(var, Chain):
+        kernel, constants = row_chain(chain.epilogue, int(ir.shape_of(var)[-1]), cpu)
+        bind_kernel(graph, var, kernel, [*graph.arguments(var), *map(ir.constant, constants), tokens_of(var)])
+
+
+def _edges(pattern: Pattern, tokens: int) -> dict[str, float]:
+    return {"call": 1, "row_input": tokens * pattern.columns, "row_output": tokens * pattern.rows}

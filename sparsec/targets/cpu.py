@@ -1,0 +1,71 @@
+"""x86 and Arm."""
+
+from functools import partial
+
+from sparsec.backend.generator import CpuGenerator
+from sparsec.costs.cost_model import prices
+from sparsec.hardware import Cpu
+from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input
+from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
+from sparsec.methods.cpu.integer import IntegerPanels
+from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
+from sparsec.methods.cpu.second_copy import shortlist
+from sparsec.methods.method import Method
+from sparsec.options import Options
+from sparsec.passes.fuse.experts import route_experts
+from sparsec.passes.lower.attention import lower_attention
+from sparsec.passes.lower.layouts import assign_layouts
+from sparsec.passes.lower.quantise_panels import quantise_panels
+from sparsec.schedules.cpu.default.library import cpu_library
+from sparsec.targets.target import Rates, Target
+
+
+def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
+    return (
+        IntegerPanels(cpu),
+        panel_formats.DensePanels(cpu),
+        panel_formats.SellPanels(cpu),
+        panel_formats.InterleavedPanels(cpu),
+        panel_formats.CsrPanels(cpu),
+        panel_formats.BsrPanels(cpu),
+        panel_formats.RegisterTilePanels(cpu),
+        panel_formats.EllPanels(cpu),
+        panel_formats.HybPanels(cpu),
+        panel_formats.NOfMPanels(cpu),
+        few_tokens.DenseRows(cpu),
+        few_tokens.GroupedRows(cpu),
+        few_tokens.BitmaskRows(cpu),
+        few_tokens.SellRows(cpu),
+        few_tokens.SwitchedRows(cpu),
+        few_tokens.CscRows(cpu),
+        sparse_input.DenseLookups(cpu),
+        sparse_input.CscLookups(cpu),
+        UnfoldedConvolution(cpu),
+        DepthwiseConvolution(cpu),
+        TiledConvolution(cpu),
+        DirectConvolution(cpu),
+    )
+
+
+def cpu_target(cpu: Cpu, options: Options) -> Target:
+    rules = (
+        panels.lower_conversion,
+        panels.lower_chain,
+        few_tokens.lower_chain,
+        sparse_input.lower_product,
+        lower_pool_of_levels,
+        pools.lower_pool,
+    )
+    return Target(
+        device=cpu,
+        methods=cpu_methods(cpu),
+        prices=prices(),
+        rates=Rates(flops=9e9 * cpu.lanes, exponentials=2e8 * cpu.lanes, bytes=3e10, kernels=1e7),
+        rules=tuple(partial(rule, cpu) for rule in rules),
+        library=cpu_library(cpu),
+        generator=CpuGenerator(cpu),
+        shortlist=shortlist,
+        rewrites=(route_experts(),),
+        layouts=(assign_layouts(), quantise_panels(cpu), lower_attention(cpu)),
+        rounds_attention=True,
+    )

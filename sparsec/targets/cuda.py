@@ -1,0 +1,27 @@
+"""NVIDIA's GPUs."""
+
+from sparsec.backend.cuda import CudaGenerator
+from sparsec.costs.gpu import prices
+from sparsec.errors import OptionError
+from sparsec.hardware import Gpu
+from sparsec.methods.cuda import CudaProducts, lower_attention, lower_chain
+from sparsec.options import Options
+from sparsec.passes.lower.keep_halves import keep_halves
+from sparsec.schedules.cuda.default import CUDA_LIBRARY
+from sparsec.targets.target import Rates, Target
+
+
+def cuda_target(gpu: Gpu, options: Options) -> Target:
+    if options.sparse_inputs:
+        raise OptionError("sparse_inputs is for the CPU only; pass dense inputs to a CUDA module")
+    return Target(
+        device=gpu,
+        methods=(CudaProducts(gpu),),
+        prices=prices(),
+        rates=Rates(flops=2e13, exponentials=1e11, bytes=1.5e12, kernels=3e5),
+        rules=(lower_chain, lower_attention),
+        library=CUDA_LIBRARY,
+        generator=CudaGenerator(gpu),
+        layouts=(keep_halves(),),
+        feature_multiple=8,  # rows are loaded in chunks of 16 bytes
+    )
