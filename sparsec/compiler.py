@@ -11,12 +11,12 @@ import tvm
 
 from sparsec import backend, progress
 from sparsec.errors import SparsecWarning
+from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx import source as onnx_file
 from sparsec.frontend.onnx.dropped import dropped_products
 from sparsec.frontend.onnx.importer import import_model
-from sparsec.frontend.onnx.read import Model, read_model
 from sparsec.frontend.onnx.source import Source
-from sparsec.frontend.relax import RelaxSource, import_relax, read_relax
+from sparsec.frontend.relax import RelaxSource, import_relax
 from sparsec.hardware import Cpu, Gpu
 from sparsec.options import Options
 from sparsec.passes import pipeline
@@ -56,7 +56,7 @@ class Compiled:
 
 
 def compile(
-    model: Model | tvm.IRModule,
+    model: Model,
     target: str = "cpu",
     arch: str | Sequence[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -76,7 +76,7 @@ def compile(
     precision: int = 32,
     skip_padding: bool = False,
 ) -> Module:
-    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`, or a Relax `IRModule`.
+    """Compile ONNX (a path, bytes or a proto), a Relax or PyTorch module, or a Hugging Face folder or "hf:NAME".
 
     Args:
         target: "cpu" or "cuda".
@@ -88,6 +88,7 @@ def compile(
         tune: choose formats by measuring, for at most `tune_budget` seconds, here or on the TVM RPC server `rpc`.
         threads: None means the cores that this process may use.
         verify: compare with onnxruntime before returning, on `inputs` or else on generated ones.
+        inputs: real inputs. A PyTorch module is exported on them.
         weights: "fp16", "bf16" or "int8" narrows the stored weights, which changes the answers a little.
         sparse_inputs: the inputs that `run` takes as scipy.sparse matrices.
         dump_ir: a folder to write the IR into after each pass.
@@ -99,7 +100,7 @@ def compile(
 
 
 def compile_model(
-    model: Model | tvm.IRModule | Source,
+    model: Model,
     options: Options,
     inputs: Mapping[str, Any] | None = None,
     inspect: Callable[[Plan], object] = lambda plan: None,
@@ -108,7 +109,7 @@ def compile_model(
     targets = [target_for(options, device) for device in options.devices()]
     for target in targets:  # now, not after minutes of work
         toolchain.find_compiler(target.generator.host.triple)
-    source = _read(model)
+    source, inputs = open_model(model, inputs, options.input_shapes)
     plans = [plan(source, options, target) for target in targets]
     module = build(*plans)
     inspect(next(planned for planned in plans if planned.device.arch == module.arch))
@@ -117,9 +118,9 @@ def compile_model(
     return Compiled(module, _verify(source, module, options, inputs) if options.verify else None)
 
 
-def plan(model: Model | Source, options: Options, target: Target | Cpu | Gpu | None = None) -> Plan:
+def plan(model: Model, options: Options, target: Target | Cpu | Gpu | None = None) -> Plan:
     """For the given target or processor, or else the fastest that the options name."""
-    source, target = _read(model), target if isinstance(target, Target) else target_for(options, target)
+    source, target = open_model(model)[0], target if isinstance(target, Target) else target_for(options, target)
     progress.report("importing")
     with blaming("importing"):
         imported = import_relax(source, options) if isinstance(source, RelaxSource) else import_model(source, options)
@@ -138,13 +139,6 @@ def build(*plans: Plan) -> Module:
     outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
     with blaming("generating code"):
         return backend.build_variants(map(_lower, plans), inputs, outputs, options.threads, options.weights)
-
-
-def _read(model: Model | tvm.IRModule | Source) -> Source:
-    if isinstance(model, Source):
-        return model
-    progress.report("reading")
-    return read_relax(model) if isinstance(model, tvm.IRModule) else read_model(model)
 
 
 def _lower(planned: Plan) -> backend.Lowered:

@@ -60,11 +60,13 @@ def _overview(
 
 
 class _WithoutTorch(MetaPathFinder):
-    """TVM imports PyTorch if it finds it, which takes seconds that no command needs."""
+    """TVM imports PyTorch if it finds it, which takes seconds that only an export needs."""
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
-            raise ModuleNotFoundError("the sparsec command does not load PyTorch", name=name)
+            importers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+            if any(importer.startswith("tvm") for importer in importers):
+                raise ModuleNotFoundError("the sparsec command does not let TVM load PyTorch", name=name)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -54,8 +54,8 @@ def benchmark(
     with terminal.showing_progress():
         from sparsec.tools.benchmark import benchmark
 
-        feeds = flags.read_model_inputs(inputs, model)
-        result = benchmark(model, module, inputs=feeds, seconds=seconds, memory=not no_memory, csv=csv, **arguments)
+        source, feeds = flags.with_inputs(model, inputs)
+        result = benchmark(source, module, inputs=feeds, seconds=seconds, memory=not no_memory, csv=csv, **arguments)
     if json:
         terminal.print_json(result)
         return

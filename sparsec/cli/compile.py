@@ -49,19 +49,20 @@ def compile(
     \b
     Example:
       sparsec compile model.onnx
+      sparsec compile hf:sentence-transformers/all-MiniLM-L6-v2
       sparsec compile model.onnx --input-shapes input_ids:1x128 -o fixed.sparsec
     """
     options = Options(**flags.all_compile_arguments(locals()))
-    folder = output or Path(f"{model.stem}.sparsec")
+    folder = output or Path(f"{flags.stem_of(model)}.sparsec")
     check_destination(folder)
     start = time.perf_counter()
     with terminal.showing_progress():
         from sparsec.compiler import compile_model
-        from sparsec.frontend.onnx.read import read_model
+        from sparsec.frontend.models import open_model
         from sparsec.tools.analyze import Analysis, analyze_plan
         from sparsec.tools.report import write_csv, write_page
 
-        source = read_model(model)
+        source, _ = open_model(model, shapes=options.input_shapes)
         check_outputs(source, report, csv)
         analyses: list[Analysis] = []
         compiled = compile_model(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sparsec.errors import OptionError
+from sparsec.frontend import hub
 from sparsec.runtime.input_files import read_inputs
 
 if TYPE_CHECKING:
@@ -15,7 +16,12 @@ if TYPE_CHECKING:
 
 _SHAPES = 'Fix dynamic sizes: "input_ids:1x128,attention_mask:1x128".'
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Model = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL", help="An ONNX file, a Hugging Face model's folder, or hf:OWNER/NAME.", show_default=False
+    ),
+]
 Module = Annotated[Path, Argument(metavar="MODULE", help="A compiled module's folder.", show_default=False)]
 Target = Annotated[str, Option(metavar="NAME", help="cpu or cuda.")]
 Arch = Annotated[
@@ -114,7 +120,19 @@ def read_source_inputs(files: Sequence[str] | None, source: "Source") -> dict[st
     return read_inputs(files, [port.name for port in source.inputs]) if files else None
 
 
-def read_model_inputs(files: Sequence[str] | None, model: Path) -> dict[str, Any] | None:
-    from sparsec.frontend.onnx.read import read_model
+def with_inputs(model: Path, files: Sequence[str] | None) -> tuple["Path | Source", dict[str, Any] | None]:
+    """Naming the files' arrays needs the model, which then need not be read or exported again."""
+    from sparsec.frontend.models import open_model
 
-    return read_source_inputs(files, read_model(model)) if files else None
+    if not files:
+        return model, None
+    source, _ = open_model(model)
+    return source, read_source_inputs(files, source)
+
+
+def stem_of(model: Path) -> str:
+    """For a default output. The dot in a name such as Qwen2.5 starts no suffix."""
+    if not hub.is_pretrained(str(model)):
+        return model.stem
+    name = model.resolve() if model.is_dir() else Path(str(model).removeprefix(hub.PREFIX).partition("@")[0])
+    return name.name.removesuffix(".onnx")

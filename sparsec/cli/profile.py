@@ -51,9 +51,9 @@ def profile(
     with terminal.showing_progress():
         from sparsec.tools.profile import profile
 
-        feeds = flags.read_model_inputs(inputs, model)
+        source, feeds = flags.with_inputs(model, inputs)
         files = {"trace": trace, "report": report, "csv": csv}
-        result = profile(model, inputs=feeds, seconds=seconds, dense=not no_dense, **files, **arguments)
+        result = profile(source, inputs=feeds, seconds=seconds, dense=not no_dense, **files, **arguments)
     if json:
         terminal.print_json(result)
         return

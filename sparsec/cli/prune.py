@@ -48,13 +48,14 @@ def prune(
     from sparsec.tools.prune import prune
 
     with terminal.showing_progress():
+        source, feeds = flags.with_inputs(model, calibration)
         result = prune(
-            model,
-            output or f"{model.stem}-pruned.onnx",
+            source,
+            output or f"{flags.stem_of(model)}-pruned.onnx",
             sparsity=sparsity,
             pattern=pattern,
             global_ranking=global_ranking,
-            calibration=flags.read_model_inputs(calibration, model),
+            calibration=feeds,
             include=include or (),
             exclude=exclude or (),
             sparse_initializers=sparse_initializers,

@@ -27,7 +27,7 @@ def verify(
     Example:
       sparsec verify model.onnx model.sparsec --inputs in.npz
     """
-    from sparsec.frontend.onnx.read import read_model
+    from sparsec.frontend.models import open_model
     from sparsec.verify import verify
 
     def rebuild(part: "Source") -> Module:
@@ -40,7 +40,7 @@ def verify(
     try:
         with terminal.showing_progress(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* was not verified", SparsecWarning)  # here it is an error
-            source, loaded = read_model(model), load(module, threads)
+            (source, _), loaded = open_model(model), load(module, threads)
             feeds = flags.read_source_inputs(inputs, source)
             report = verify(source, loaded, feeds, weights=loaded.narrowed_weights, rebuild=rebuild)
         if report.skipped:

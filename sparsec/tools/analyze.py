@@ -6,19 +6,20 @@ from typing import Any
 
 from sparsec import progress
 from sparsec.compiler import Plan, plan
-from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.models import Model, open_model
 from sparsec.tools.analysis.advice import advise
 from sparsec.tools.analysis.describe import describe
 from sparsec.tools.analysis.records import Analysis
 from sparsec.tools.analysis.what_if import answer, parse_question
 from sparsec.tools.output import OptionalPath, check_outputs
 from sparsec.tools.report import write_csv, write_page
-from sparsec.tools.workload import options_of, typical_shapes
+from sparsec.tools.workload import options_of, shapes_of, typical_shapes
 
 
 def analyze(
     model: Model,
     *,
+    inputs: Mapping[str, Any] | None = None,
     what_if: str | float | Sequence[str | float] = (),
     report: OptionalPath = None,
     csv: OptionalPath = None,
@@ -27,16 +28,16 @@ def analyze(
     """Plan the model as `sparsec.compile` would with the same arguments, and predict its time on one thread.
 
     Args:
+        inputs: real inputs, at whose sizes to predict. A PyTorch module is exported on them.
         what_if: prunings to predict: a sparsity (0.9), N:M ("2:4"), or a pattern at a sparsity ("4x4@0.9").
         report: an HTML page to write.
         csv: a file to write the layers into.
     """
     options = options_of(compile_arguments)
     questions = [parse_question(str(item)) for item in (what_if if isinstance(what_if, list | tuple) else [what_if])]
-    progress.report("reading")
-    source = read_model(model)
+    source, inputs = open_model(model, inputs, options.input_shapes)
     check_outputs(source, report, csv)
-    analysis = analyze_plan(plan(source, options))
+    analysis = analyze_plan(plan(source, options), shapes_of(inputs or {}))
     if questions:
         answers = tuple(answer(pattern, rule, source, options, analysis) for pattern, rule in questions)
         analysis = _advised(replace(analysis, what_if=answers))

@@ -12,7 +12,7 @@ import onnx
 
 from sparsec import hardware, progress
 from sparsec.errors import OptionError
-from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import Module, load
@@ -79,7 +79,7 @@ def benchmark(
         raise OptionError("real inputs have one set of shapes; give either inputs or a list of shapes")
     if module is not None and replace(options, verify=True) != Options():
         raise OptionError("the module is compiled already, so the compiler's options cannot apply; leave out either")
-    source = read_model(model)
+    source, inputs = open_model(model, inputs, shape_sets[0])
     check_outputs(source, csv)
 
     if module is None:

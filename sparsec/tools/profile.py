@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.compiler import Plan, compile_model
-from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import KernelTime, Module
@@ -57,7 +57,7 @@ def profile(
     """
     options = options_of(compile_arguments)
     check_seconds(seconds)
-    source = read_model(model)
+    source, inputs = open_model(model, inputs, options.input_shapes)
     check_outputs(source, trace, report, csv)
     module, feeds, analysis = _compile(source, options, inputs)
     runs: list[Run] = []

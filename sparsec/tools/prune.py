@@ -11,7 +11,8 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.errors import InputError, OptionError, SparsecWarning
-from sparsec.frontend.onnx.read import Model, read_model
+from sparsec.frontend.models import Model, open_model
+from sparsec.frontend.onnx.read import read_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.tools.output import check_output, drafting
 from sparsec.tools.pruning.effects import Drift, input_strengths, measure_drift, split_batch
@@ -54,23 +55,25 @@ def prune(
     exclude: str | Sequence[str] = (),
     sparse_initializers: bool = False,
     compare: bool = True,
+    inputs: Mapping[str, Any] | None = None,
 ) -> Pruning:
     """Write a pruned copy of `model` to `output`.
 
     `pattern` is "unstructured", "rows" (equally many zeros in each), "channels", a block of outputs by inputs such as
     "4x1", or N:M such as "2:4". With `calibration` inputs, a weight counts by its magnitude times that of the feature
     that it multiplies. `include` and `exclude` are globs over the names of layers and of their weights. Without
-    `include`, embeddings, depthwise convolutions and the first and last layers are left alone.
+    `include`, embeddings, depthwise convolutions and the first and last layers are left alone. A PyTorch module is
+    exported on `inputs`, or else on `calibration`.
     """
     rule = parse_rule(pattern, sparsity, global_ranking)
     if not isinstance(output, str | os.PathLike):
         raise OptionError(f"output must be a file's name; got {output!r:.80}")
     path = Path(output)
     check_output(path, model)
-    source = read_model(model)
+    source, _ = open_model(model, calibration if inputs is None else inputs)
     data_files = data_files_of(source)
     for file in (path, data_file(path)):
-        check_output(file, model, *data_files)
+        check_output(file, source.original, *data_files)
     weights = prunable_weights(source)
     skipped = reasons_to_skip(weights, _listed(include), _listed(exclude))
     chosen = [weight for weight, reason in zip(weights, skipped, strict=True) if not reason]
