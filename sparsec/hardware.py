@@ -53,21 +53,27 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _WIDE = ("-prefer-256-bit",)  # or LLVM splits each run of 512-bit stores in halves
 _VNNI = (*_WIDE, "+avx512vnni")
 
-# Where the processor announces each feature: glibc's number for the CPUID leaf, the register and the bit.
-_EBX, _ECX = 1, 2
+# The C loader is built with these two tables, so a feature is written down only here.
+# For each: CPUID's leaf, subleaf, register and bit, and the registers that the system must save, as bits of XCR0.
+_EAX, _EBX, _ECX = 0, 1, 2
+_XMM, _YMM, _ZMM = 0, 0x06, 0xE6
 X86_FEATURES = {
-    name: (leaf, register, bit)
-    for leaf, register, bits in (
-        (0, _ECX, {"ssse3": 9, "fma": 12, "cx16": 13, "sse4_1": 19, "sse4_2": 20}),
-        (0, _ECX, {"movbe": 22, "popcnt": 23, "avx": 28, "f16c": 29}),
-        (1, _EBX, {"bmi1": 3, "avx2": 5, "bmi2": 8}),
-        (1, _EBX, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31}),
-        (1, _ECX, {"avx512_vnni": 11}),
-        (2, _ECX, {"abm": 5}),
+    name: (leaf, subleaf, register, bit, saved)
+    for leaf, subleaf, register, saved, bits in (
+        (1, 0, _ECX, _XMM, {"ssse3": 9, "cx16": 13, "sse4_1": 19, "sse4_2": 20, "movbe": 22, "popcnt": 23}),
+        (1, 0, _ECX, _YMM, {"fma": 12, "avx": 28, "f16c": 29}),
+        (7, 0, _EBX, _XMM, {"bmi1": 3, "bmi2": 8, "sha_ni": 29}),
+        (7, 0, _EBX, _YMM, {"avx2": 5}),
+        (7, 0, _EBX, _ZMM, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31}),
+        (7, 0, _ECX, _ZMM, {"avx512_vnni": 11}),
+        (7, 1, _EAX, _YMM, {"avx_vnni": 4}),
+        (7, 1, _EAX, _ZMM, {"avx512_bf16": 5}),
+        (0x80000001, 0, _ECX, _XMM, {"abm": 5}),
     )
     for name, bit in bits.items()
 }
-ARM_FEATURES = {"asimd": 1, "asimddp": 20}  # bits of AT_HWCAP
+_GLIBC_LEAVES = {(1, 0): 0, (7, 0): 1, (0x80000001, 0): 2, (7, 1): 6}  # its numbers for them
+ARM_FEATURES = {"asimd": 1, "sha2": 6, "asimddp": 20}  # bits of AT_HWCAP
 _AT_HWCAP = 16
 
 # Within one triple, later entries are faster.
@@ -142,7 +148,9 @@ def host_features() -> frozenset[str]:
     if read_leaf := getattr(libc, "__x86_get_cpuid_feature_leaf", None):
         read_leaf.restype = ctypes.POINTER(ctypes.c_uint32 * 8)  # four registers as reported, then as usable
         return frozenset(
-            name for name, (leaf, at, bit) in X86_FEATURES.items() if read_leaf(leaf)[0][4 + at] >> bit & 1
+            name
+            for name, (leaf, subleaf, register, bit, _) in X86_FEATURES.items()
+            if read_leaf(_GLIBC_LEAVES[leaf, subleaf])[0][4 + register] >> bit & 1
         )
     if host_triple() == _ARM:
         return frozenset(name for name, bit in ARM_FEATURES.items() if libc.getauxval(_AT_HWCAP) >> bit & 1)

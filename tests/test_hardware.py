@@ -1,15 +1,30 @@
+import ctypes
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from sparsec import OptionError, hardware
+from sparsec.runtime import standalone, toolchain
 
 
 def test_every_required_feature_can_be_detected():
-    c_table = (Path(hardware.__file__).parent / "runtime/standalone/loader/machine.c").read_text()
-    for feature in {feature for cpu in hardware.CPUS.values() for feature in cpu.features}:
-        assert feature in hardware.X86_FEATURES | hardware.ARM_FEATURES
-        assert f'"{feature}"' in c_table
+    required = {feature for cpu in hardware.CPUS.values() for feature in cpu.features}
+    assert required <= hardware.X86_FEATURES.keys() | hardware.ARM_FEATURES.keys()
+
+
+def test_c_and_python_find_the_same_features():
+    folder, triple = Path(standalone.__file__).parent, hardware.host_triple()
+    code = toolchain.compile_c(
+        folder / "loader/machine.c", triple, folder / "files/include", standalone.feature_macros()
+    )
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(toolchain.link([code], "has_feature", triple))
+        file.flush()
+        has_feature = ctypes.CDLL(file.name).has_feature
+    has_feature.restype = ctypes.c_bool
+    known = hardware.X86_FEATURES.keys() | hardware.ARM_FEATURES.keys()
+    assert {name for name in known if has_feature(name.encode())} == hardware.host_features() & known
 
 
 def test_features_are_those_that_the_kernel_lists():

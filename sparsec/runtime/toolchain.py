@@ -41,16 +41,16 @@ def find_compiler(triple: str) -> tuple[str, ...]:
     )
 
 
-def compile_c(source: Path, triple: str, headers: Path = NATIVE) -> bytes:
+def compile_c(source: Path, triple: str, headers: Path = NATIVE, flags: Sequence[str] = ()) -> bytes:
     """The object file of a C file, which may include the headers beside it and those in the given folder."""
     compiler = find_compiler(triple)
 
     def make() -> bytes:
         with tempfile.TemporaryDirectory(prefix="sparsec-") as folder:
-            _run([*compiler, *_COMPILE, f"-I{headers}", str(source), "-o", "out.o"], folder)
+            _run([*compiler, *_COMPILE, *flags, f"-I{headers}", str(source), "-o", "out.o"], folder)
             return Path(folder, "out.o").read_bytes()
 
-    return cached((_identity(compiler), *_COMPILE, *_texts(source, headers)), make)
+    return cached((_identity(compiler), *_COMPILE, *flags, *_texts(source, headers)), make)
 
 
 def link(objects: Sequence[bytes], exports: str, triple: str, flags: Sequence[str] = ()) -> bytes:

@@ -41,7 +41,7 @@ def pretended(monkeypatch):
         return lambda runs, _evicted: [1e-6 if format.name == "csr" else 1e-3] * runs
 
     monkeypatch.setattr(search, "_MOST_CONTENDERS", 99)
-    monkeypatch.setattr(search, "build_trial", lambda _task, format, *_: format)
+    monkeypatch.setattr(search, "build_trial", lambda _task, offer, *_: offer.format)
     monkeypatch.setattr(search.ThisMachine, "load", load)
     return tried
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from sparsec import hardware
 from sparsec.runtime import toolchain
 
 _HERE = Path(__file__).parent
@@ -19,9 +20,16 @@ def standalone_files(triple: str) -> dict[str, bytes]:
     return files | _python_loader() | {"lib/libsparsec.so": _c_library(triple)}
 
 
+def feature_macros() -> list[str]:
+    """The compiler's flags that give loader/machine.c the tables of `hardware`."""
+    x86 = (f'{{"{name}", {", ".join(map(str, place))}}}' for name, place in hardware.X86_FEATURES.items())
+    arm = (f'{{"{name}", {bit}}}' for name, bit in hardware.ARM_FEATURES.items())
+    return [f"-DX86_FEATURES={', '.join(x86)}", f"-DARM_FEATURES={', '.join(arm)}"]
+
+
 def _c_library(triple: str) -> bytes:
-    headers = _VERBATIM / "include"
-    objects = [toolchain.compile_c(source, triple, headers) for source in sorted(_HERE.glob("loader/*.c"))]
+    headers, macros = _VERBATIM / "include", feature_macros()
+    objects = [toolchain.compile_c(source, triple, headers, macros) for source in sorted(_HERE.glob("loader/*.c"))]
     return toolchain.link(objects, "sparsec_*", triple, ["-Wl,-soname,libsparsec.so"])
 
 

@@ -1,4 +1,5 @@
-/* What this processor can do, and how many cores this process may use. hardware.py answers the same in Python. */
+/* What this processor can do, and how many cores this process may use. The tables of features are
+   hardware.py's, given as macros when this file is compiled. */
 #include "loader.h"
 
 #include <limits.h>
@@ -12,33 +13,25 @@
 #include <cpuid.h>
 const char TRIPLE[] = "x86_64-linux-gnu";
 
-enum { EBX = 1, ECX = 2, OSXSAVE = 27 };
-enum { XMM = 0, YMM = 0x06, ZMM = 0xE6 }; /* the registers that the system must save, as bits of XCR0 */
+enum { ECX = 2, OSXSAVE = 27 };
 
 static const struct {
   const char* name;
-  unsigned leaf, word, bit, registers;
-} FEATURES[] = {
-    {"ssse3", 1, ECX, 9, XMM},     {"fma", 1, ECX, 12, YMM},         {"cx16", 1, ECX, 13, XMM},
-    {"sse4_1", 1, ECX, 19, XMM},   {"sse4_2", 1, ECX, 20, XMM},      {"movbe", 1, ECX, 22, XMM},
-    {"popcnt", 1, ECX, 23, XMM},   {"avx", 1, ECX, 28, YMM},         {"f16c", 1, ECX, 29, YMM},
-    {"bmi1", 7, EBX, 3, XMM},      {"avx2", 7, EBX, 5, YMM},         {"bmi2", 7, EBX, 8, XMM},
-    {"avx512f", 7, EBX, 16, ZMM},  {"avx512dq", 7, EBX, 17, ZMM},    {"avx512cd", 7, EBX, 28, ZMM},
-    {"sha_ni", 7, EBX, 29, XMM},   {"avx512bw", 7, EBX, 30, ZMM},    {"avx512vl", 7, EBX, 31, ZMM},
-    {"avx512_vnni", 7, ECX, 11, ZMM}, {"abm", 0x80000001, ECX, 5, XMM},
-};
+  unsigned leaf, subleaf, word, bit, registers;
+} FEATURES[] = {X86_FEATURES};
 
-static bool announces(unsigned leaf, unsigned word, unsigned bit) {
+static bool announces(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit) {
   unsigned words[4];
-  return __get_cpuid_count(leaf, 0, &words[0], &words[1], &words[2], &words[3]) && words[word] >> bit & 1;
+  return __get_cpuid_count(leaf, subleaf, &words[0], &words[1], &words[2], &words[3]) && words[word] >> bit & 1;
 }
 
 bool has_feature(const char* name) {
   unsigned saved = 0;
-  if (announces(1, ECX, OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  if (announces(1, 0, ECX, OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   for (size_t at = 0; at < sizeof FEATURES / sizeof *FEATURES; at++) {
     if (strcmp(FEATURES[at].name, name)) continue;
-    return !(FEATURES[at].registers & ~saved) && announces(FEATURES[at].leaf, FEATURES[at].word, FEATURES[at].bit);
+    return !(FEATURES[at].registers & ~saved) &&
+           announces(FEATURES[at].leaf, FEATURES[at].subleaf, FEATURES[at].word, FEATURES[at].bit);
   }
   return false;
 }
@@ -48,12 +41,12 @@ const char TRIPLE[] = "aarch64-linux-gnu";
 
 static const struct {
   const char* name;
-  unsigned long mask;
-} FEATURES[] = {{"asimd", HWCAP_ASIMD}, {"asimddp", HWCAP_ASIMDDP}, {"sha2", HWCAP_SHA2}};
+  unsigned bit;
+} FEATURES[] = {ARM_FEATURES};
 
 bool has_feature(const char* name) {
   for (size_t at = 0; at < sizeof FEATURES / sizeof *FEATURES; at++) {
-    if (!strcmp(FEATURES[at].name, name)) return getauxval(AT_HWCAP) & FEATURES[at].mask;
+    if (!strcmp(FEATURES[at].name, name)) return getauxval(AT_HWCAP) >> FEATURES[at].bit & 1;
   }
   return false;
 }
