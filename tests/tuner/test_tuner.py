@@ -42,7 +42,7 @@ def pretended(monkeypatch):
 
     monkeypatch.setattr(search, "_MOST_CONTENDERS", 99)
     monkeypatch.setattr(search, "build_trial", lambda _task, offer, *_: offer.format)
-    monkeypatch.setattr(search.ThisMachine, "load", load)
+    monkeypatch.setattr("sparsec.tuner.machines.ThisMachine.load", load)
     return tried
 
 
