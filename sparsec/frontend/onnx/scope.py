@@ -9,7 +9,7 @@ import onnx
 import tvm
 
 from sparsec.errors import ModelError, SparsecError, UnsupportedError
-from sparsec.frontend.onnx import functions
+from sparsec.frontend.onnx import evaluation, functions
 from sparsec.frontend.onnx.graph import Graph
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.reading.order import names_read
@@ -86,7 +86,7 @@ class Scope:
         self._enter(node)
         try:
             inputs += [self._lookup(name) if name else None for name in proto.input]
-            results = self.convert(node)
+            results = evaluation.with_constants_folded(node, self.convert(node))
             for index, output in enumerate(proto.output):
                 if output and index >= len(results):
                     raise UnsupportedError(f"asks for the output {output!r}, which sparsec does not compute")
@@ -114,6 +114,7 @@ class Scope:
 
     def _store(self, node: Node, name: str, value: Value) -> None:
         self.values[name] = value = np.asarray(value) if isinstance(value, np.generic) else value
+        evaluation.check_growth(node, value)
         if node.inputs and (is_constant(value) or isinstance(value, Deferred)):
             source = max(zip(node.proto.input, node.inputs, strict=True), key=_likeness_to_a_weight)[0]
             self._stored_names[name] = self.stored_name(source)

@@ -1,6 +1,7 @@
 """Resize, one axis at a time. Each has a table of source places and weights, which is constant when it can be.
 
-Coordinates are computed in float32, as onnxruntime does, so that both round a tie the same way.
+Coordinates are computed in float32, as onnxruntime does, so that both round a tie the same way. Like onnxruntime,
+it leaves alone an axis whose scale is 1, and an image whose shape stays the same.
 """
 
 import functools
@@ -18,7 +19,7 @@ from sparsec.frontend.onnx.node import Node, from_front
 from sparsec.frontend.onnx.operators.creation import count_up
 from sparsec.frontend.onnx.operators.slicing import row_of
 from sparsec.frontend.onnx.registry import operator
-from sparsec.frontend.onnx.sizes import any_of, equal, most, product, same
+from sparsec.frontend.onnx.sizes import all_of, any_of, choose, equal, most, product, same
 from sparsec.frontend.onnx.terms import Term
 from sparsec.frontend.onnx.values import Value, dense, is_constant, is_float
 from sparsec.ir import Size
@@ -34,6 +35,7 @@ _TRANSFORMS = (
 )
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _MOST_UNROLLED = 8  # taps
+_TIE = 1e-6  # onnxruntime takes a coordinate that is this near the middle of two samples for a tie
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class _Axis:
 def resize(node: Node) -> Value:
     graph, value = node.graph, node.value(0)
     mode = node.choice("mode", ("nearest", "linear", "cubic", "bilinear")).removeprefix("bi")
-    axes = [axis for axis in _axes(node) if not _is_unchanged(axis)]
+    axes = [axis for axis in _axes(node) if not (is_constant(axis.scale.value) and axis.scale.value == 1)]
+    if (copied := graph.facts.decide(all_of(equal(axis.old, axis.new) for axis in axes))) is True:
+        return value
     if mode == "nearest" and (factors := _repeats(node, axes)):
         return _repeat(graph, value, factors)
     if mode != "nearest" and not is_float(value):
@@ -59,7 +63,9 @@ def resize(node: Node) -> Value:
     outside = []
     for axis in sorted(axes, key=lambda axis: axis.number, reverse=growing):
         graph.facts.require(any_of([axis.old >= 1, equal(axis.new, 0)]), "an image that is not empty")
-        coordinates = _coordinates(node, axis)
+        places = Term(graph, count_up(graph, axis.new)).cast("float32")
+        kept = axis.scale.apply("equal", 1) | Term.of_size(graph, choose(copied, 1, 0), "bool")
+        coordinates = kept.choose(places, _coordinates(node, axis, places))
         if mode == "nearest":
             places = interpolation.clamped(_rounded(node, axis, coordinates), axis.old).reshape([1, axis.new])
             value = _resample(graph, value, axis.number, places, None)
@@ -82,11 +88,6 @@ def _is_legacy(node: Node) -> bool:
 
 def _transform(node: Node) -> str:
     return "asymmetric" if _is_legacy(node) else node.choice("coordinate_transformation_mode", _TRANSFORMS)
-
-
-def _is_unchanged(axis: _Axis) -> bool:
-    factors = [(axis.scale, 1), *zip(axis.region or (), (0, 1), strict=False)]
-    return all(is_constant(term.value) and term.value == number for term, number in factors)
 
 
 def _repeats(node: Node, axes: Sequence[_Axis]) -> dict[int, int]:
@@ -161,13 +162,10 @@ def _whole(term: Term) -> Size:
     return most(term.graph.sizes(term.cast("int64").value)[0], 0)
 
 
-def _coordinates(node: Node, axis: _Axis) -> Term:
+def _coordinates(node: Node, axis: _Axis, x: Term) -> Term:
     """Where each new sample lies among the old ones."""
     graph, transform = node.graph, _transform(node)
-    x, old, new = (
-        Term(graph, count_up(graph, axis.new)).cast("float32"),
-        *(Term.of_size(graph, n) for n in (axis.old, axis.new)),
-    )
+    old, new = (Term.of_size(graph, size) for size in (axis.old, axis.new))
     if transform == "asymmetric":
         return x / axis.scale
     if transform == "tf_half_pixel_for_nn":
@@ -178,9 +176,10 @@ def _coordinates(node: Node, axis: _Axis) -> Term:
         start, end = axis.region
         spread = start * (old - 1) + x * (end - start) * (old - 1) / (new - 1).apply("maximum", 1)
         return (new > 1).choose(spread, 0.5 * (start + end) * (old - 1))
+    if transform == "half_pixel_symmetric":  # the one that onnxruntime finishes in float64
+        offset, x, scale = (term.cast("float64") for term in (old / 2 * (1 - new / (axis.scale * old)), x, axis.scale))
+        return (offset + (x + 0.5) / scale - 0.5).cast("float32")
     centred = (x + 0.5) / axis.scale - 0.5
-    if transform == "half_pixel_symmetric":
-        return old / 2 * (1 - new / (axis.scale * old)) + centred
     return (new > 1).choose(centred, 0) if transform == "pytorch_half_pixel" else centred
 
 
@@ -188,9 +187,11 @@ def _rounded(node: Node, axis: _Axis, coordinates: Term) -> Term:
     if _is_legacy(node):
         return (axis.scale < 1).choose(coordinates.apply("ceil"), coordinates.apply("floor"))
     rounding = node.choice("nearest_mode", _ROUNDINGS)
-    if rounding == "round_prefer_floor":
-        return (coordinates - 0.5).apply("ceil")
-    return (coordinates + 0.5).apply("floor") if rounding == "round_prefer_ceil" else coordinates.apply(rounding)
+    if not rounding.startswith("round"):
+        return coordinates.apply(rounding)
+    below = coordinates.apply("floor")
+    past_middle = coordinates - below - 0.5
+    return (past_middle > _TIE if rounding == "round_prefer_floor" else past_middle >= -_TIE).choose(below + 1, below)
 
 
 def _filter(node: Node, value: Value, axis: _Axis, coordinates: Term, mode: str) -> Value:

@@ -230,14 +230,28 @@ def padded(
         return graph.conform(graph.emit(relax.op.nn.pad(graph.tensor(value), widths)), result)
 
     def element(index: list[tirx.Expr], source: te.Tensor, filler: te.Tensor, before: list[Size]) -> tirx.Expr:
-        inside = []
-        for axis in axes:
-            at, size = index[axis] - before[axis], source.shape[axis]
-            inside += [at >= 0, at < size]
-            period = tirx.max(2 * size - 2, expression(1))
-            mirrored = tirx.min(at % period, period - at % period)
-            edge = tirx.min(tirx.max(at, expression(0)), size - 1)
-            index[axis] = {"constant": at, "edge": edge, "wrap": at % tirx.max(size, 1), "reflect": mirrored}[mode]
-        return tirx.if_then_else(all_of(inside), source(*index), filler()) if mode == "constant" else source(*index)
+        places = [at - low for at, low in zip(index, before, strict=True)]
+
+        def entry(doubtful: Sequence[int]) -> tirx.Expr:
+            if mode == "constant" and doubtful:
+                inside = all_of(test for i in doubtful for test in (places[i] >= 0, places[i] < source.shape[i]))
+                return tirx.if_then_else(inside, source(*places), filler())
+            return source(*(_folded(at, source.shape[i], mode) if i in doubtful else at for i, at in enumerate(places)))
+
+        if axes[-1] < len(index) - 1:
+            return entry(axes)
+        middle = tirx.And(before[-1] <= index[-1], index[-1] < before[-1] + source.shape[-1])  # a plain copy
+        return tirx.if_then_else(middle, entry(axes[:-1]), filler() if mode == "constant" else entry(axes))
 
     return graph.generate("pad", result, element, graph.tensor(value), graph.tensor(filler), before)
+
+
+def _folded(at: tirx.Expr, size: tirx.Expr, mode: str) -> tirx.Expr:
+    """The place inside an axis that a place in its padding repeats."""
+    if mode == "edge":
+        return tirx.min(tirx.max(at, expression(0)), size - 1)
+    if mode == "wrap":
+        return at % tirx.max(size, 1)
+    period, distance = tirx.max(2 * size - 2, expression(1)), tirx.max(at, -at)
+    phase = tirx.if_then_else(distance < period, distance, distance % period)  # seldom divides
+    return tirx.min(phase, period - phase)

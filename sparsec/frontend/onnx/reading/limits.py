@@ -10,6 +10,7 @@ MAX_NESTING = 30  # subgraphs and function calls inside one another
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40  # of one tensor, zeros of a sparse one included
 MAX_SPARSE_DIMENSION = 1 << 27  # a sparse matrix still costs an index for each row
+MAX_GROWN_BYTES = 4 << 30  # of a tensor that one node makes from much smaller ones
 
 
 def check_shape(what: str, shape: Sequence[int]) -> None:

@@ -15,7 +15,7 @@ from tvm import relax, tirx
 
 from sparsec.schedules import tir
 from sparsec.schedules.cpu.default.evaluate import Evaluator, encode, storage_type
-from sparsec.schedules.cpu.default.formula import Tensor, substitute
+from sparsec.schedules.cpu.default.formula import Block, Tensor, substitute
 from sparsec.schedules.cpu.default.work import larger, spread, unravel
 from sparsec.schedules.tir import Expr, Index
 
@@ -111,12 +111,22 @@ def _emit_row(
 ) -> None:
     assert result.block
 
-    def sweep(value: Expr, reduced: dict[tirx.Var, Expr]) -> None:
-        with tir.loop(columns) as column:
+    def sweep(value: Expr, reduced: dict[tirx.Var, Expr], start: Index = 0, end: Index = columns) -> None:
+        with tir.loop(start, end) as column:
             at = indices(column)
             element = evaluator.branch().value(value, result, evaluator.variables(result, at) | reduced)
             evaluator.pointers[result][evaluator.offset(result, at)] = encode(element, result.dtype)
 
+    if ends := _middle_of_row(result.block):
+        corner = indices(tir.index(0))
+        known = evaluator.variables(result, corner)
+        low, high = (tir.index(evaluator.value(end, result, known)) - corner[-1] for end in ends)
+        low = tir.let(tir.smaller(larger(low, 0), columns))
+        high = tir.let(tir.smaller(larger(high, low), columns))
+        _, middle, edge = result.block.value.args
+        for value, start, end in ((edge, 0, low), (middle, low, high), (edge, high, columns)):
+            sweep(value, {}, start, end)
+        return
     if result.block.initial is not None:
         sweep(unbounded(result.block.initial), {})
     with ExitStack() as loops:
@@ -126,6 +136,19 @@ def _emit_row(
             start = tir.index(evaluator.value(axis.dom.min, result, sizes))
             steps[axis.var] = start + loops.enter_context(tir.loop(depth))
         sweep(result.block.value, steps)
+
+
+def _middle_of_row(block: Block) -> tuple[Expr, Expr] | None:
+    """The ends of a formula `middle if low <= column < high else edge`, whose parts can have a loop each."""
+    value = block.value
+    if not (block.axes and isinstance(value, tvm.ir.Call) and value.op.name.endswith(".if_then_else")):
+        return None
+    test, column = value.args[0], block.axes[-1]
+    if not (isinstance(test, tirx.And) and isinstance(test.a, tirx.LE) and isinstance(test.b, tirx.LT)):
+        return None
+    ends = test.a.a, test.b.b
+    varies = any(variable.same_as(column) for end in ends for variable in tirx.analysis.undefined_vars(end))
+    return ends if test.a.b.same_as(column) and test.b.a.same_as(column) and not varies else None
 
 
 def unbounded(initial: Expr) -> Expr:

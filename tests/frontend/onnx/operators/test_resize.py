@@ -1,6 +1,10 @@
+import itertools
+
 import numpy as np
+import onnxruntime
 import pytest
 
+import sparsec
 from tests.graphs import Graph, assert_matches_onnxruntime
 
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -47,3 +51,32 @@ def test_a_grid_far_outside_the_image_reads_nothing_outside_it():
     outputs = [g.op("GridSample", x, grid, padding_mode=padding) for padding in ("zeros", "border")]
     far = np.float32([0.3, -0.2, 1e6, -1e6, -3, 0.5, 1, 1]).reshape(1, 2, 2, 2)
     assert_matches_onnxruntime(g.model(*outputs), {"x": g.random(1, 2, 3, 4), "grid": far})
+
+
+def ramp(length):
+    return np.arange(length, dtype=np.float32).reshape(1, -1)
+
+
+def every_nearest_mode(g, x, sizes):
+    roundings = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+    return [
+        g.op("Resize", x, [0, 0.1, 1, 0.9], "", sizes, coordinate_transformation_mode=transform, nearest_mode=rounding)
+        for transform in [*TRANSFORMS, "tf_half_pixel_for_nn", "tf_crop_and_resize"]
+        for rounding in roundings
+    ]
+
+
+def test_nearest_takes_onnxruntimes_pixel_for_every_pair_of_sizes():
+    g = Graph(opset=19)
+    model = g.model(*every_nearest_mode(g, g.input("x", [1, "old"]), g.op("Shape", g.input("like", [1, "new"]))))
+    module, session = sparsec.compile(model, verify=False), onnxruntime.InferenceSession(model.SerializeToString())
+    for old, new in itertools.product(range(1, 65), repeat=2):
+        feeds = {"x": ramp(old), "like": ramp(new)}
+        np.testing.assert_array_equal(module.run(None, feeds), session.run(None, feeds), f"{old} to {new}")
+
+
+@pytest.mark.parametrize(("old", "new"), [(14, 19), (20, 6), (2, 41), (9, 9)])
+def test_ties_at_fixed_sizes(old, new):
+    g = Graph(opset=19)
+    outputs = every_nearest_mode(g, g.input("x", [1, old]), [1, new])
+    assert_matches_onnxruntime(g.model(*outputs), {"x": ramp(old)}, tolerance=0)
