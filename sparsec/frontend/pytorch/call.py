@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 import ml_dtypes
@@ -12,13 +13,21 @@ Tensors = dict[str, torch.Tensor]
 Axes = Mapping[str, Mapping[int, str]]
 
 
+class Tracing(Enum):
+    """When a trace may stand for the model."""
+
+    NEVER = auto()
+    IF_UNDOUBTED = auto()  # it is right on the examples, and the tracer saw Python read no tensor
+    IF_RIGHT = auto()  # on the examples: for code that branches only on sizes
+
+
 @dataclass(frozen=True)
 class Call:
     model: torch.nn.Module
     function: Callable[[torch.nn.Module, Tensors], Tensors]
     examples: tuple[Tensors, ...]  # the first is exported, and the file is checked on all
     axes: Axes  # for each input, the names of its dynamic axes
-    branches_only_on_sizes: bool = False  # so the examples show whether a trace is right, though the tracer warns
+    tracing: Tracing
 
     @cached_property
     def results(self) -> list[Tensors]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from sparsec.errors import SparsecWarning, UnsupportedError
-from sparsec.frontend.pytorch.call import Call, Flat, as_array
+from sparsec.frontend.pytorch.call import Call, Flat, Tracing, as_array
 from sparsec.frontend.pytorch.naming import name_parts
 
 _OPSET = 18
@@ -29,7 +29,7 @@ def export(calls: Iterable[Call], path: Path) -> None:
     reasons: list[str] = []
     for call in calls:
         earlier = reasons[-1:]
-        for exporter in (_trace, lambda call, path: write_program(capture(call), call, path)):
+        for exporter in [_capture] if call.tracing is Tracing.NEVER else [_trace, _capture]:
             try:
                 with quietly():
                     exporter(call, path)
@@ -60,22 +60,19 @@ def _trace(call: Call, path: Path) -> None:
             dynamo=False,
         )
     doubts = [str(warning.message) for warning in caught if warning.category is torch.jit.TracerWarning]
-    if doubts and not call.branches_only_on_sizes:
+    if doubts and call.tracing is Tracing.IF_UNDOUBTED:
         raise UnsupportedError(doubts[0])
 
 
-def capture(call: Call) -> torch.export.ExportedProgram:
+def _capture(call: Call, path: Path) -> None:
     example = call.examples[0]
     shapes = tuple(dict.fromkeys(call.axes.get(name, ()), torch.export.Dim.AUTO) for name in example)
-    return torch.export.export(
+    program = torch.export.export(
         Flat(call),
         tuple(tensor.clone() for tensor in example.values()),
         dynamic_shapes=(shapes,) if any(shapes) else None,
         strict=False,
     )
-
-
-def write_program(program: torch.export.ExportedProgram, call: Call, path: Path) -> None:
     torch.onnx.export(
         program,
         (),

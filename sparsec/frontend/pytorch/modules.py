@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sparsec.errors import InputError
-from sparsec.frontend.pytorch.call import Axes, Call, Tensors, as_tensor, tensors_in
+from sparsec.frontend.pytorch.call import Axes, Call, Tensors, Tracing, as_tensor, tensors_in
 from sparsec.frontend.pytorch.export import brief
 
 
@@ -43,7 +43,7 @@ def calls_on(model: torch.nn.Module, inputs: Any, pretrained: bool) -> tuple[Ten
             distinct = map(dict, dict.fromkeys(tuple(sizes.items()) for sizes in changes))
             examples = tuple(_resized(example, axes, sizes) for sizes in distinct if not fault(sizes, axes))
             chosen = {name: {at: size for at, size in names.items() if size in dynamic} for name, names in axes.items()}
-            yield Call(model, function, examples, chosen, branches_only_on_sizes=pretrained)
+            yield Call(model, function, examples, chosen, Tracing.IF_RIGHT if pretrained else Tracing.IF_UNDOUBTED)
 
     return example, calls()
 

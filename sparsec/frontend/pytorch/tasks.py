@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from sparsec.errors import OptionError
-from sparsec.frontend.pytorch.call import Call, Tensors, tensors_in
+from sparsec.frontend.pytorch.call import Call, Tensors, Tracing, tensors_in
 from sparsec.frontend.pytorch.export import brief, quietly
 
 Shape = tuple[int | str, ...]
@@ -32,7 +32,7 @@ class _Task:
 
     def call(self) -> Call:
         """Sizes that the model itself refuses, such as one token or more than it has positions for, are not checked."""
-        call = Call(self.model, _forward, (), {}, branches_only_on_sizes=True)
+        call = Call(self.model, _forward, (), {}, Tracing.IF_RIGHT)
         examples = []
         for number, sizes in enumerate(_SIZES):
             example = self.example(sizes, torch.Generator().manual_seed(number))
