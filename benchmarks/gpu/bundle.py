@@ -36,7 +36,15 @@ CASES: tuple[Case, ...] = (
     ((3072, 768), (1, 16, 128, 1024), "timed"),
 )
 _PACKAGE = Path(sparsec.__file__).parent
-_NEEDED = ("__init__.py", "errors.py", "hardware.py", "runtime/*.py", "sparsity/matrix.py", "formats/cuda/*.py")
+_NEEDED = (
+    "__init__.py",
+    "errors.py",
+    "hardware.py",
+    "runtime/*.py",
+    "sparsity/matrix.py",
+    "sparsity/quantised.py",
+    "formats/cuda/*.py",
+)
 
 
 def all_formats() -> list[GpuFormat]:

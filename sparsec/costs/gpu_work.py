@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sparsec.formats.cuda import Blocks, Csr, Load, TwoOfFour
+from sparsec.formats.cuda import Bitmask, Blocks, Csr, Load, TwoOfFour
 from sparsec.formats.cuda.csr import SEGMENTS
 from sparsec.formats.cuda.dense import CHUNK_BYTES
 from sparsec.schedules.cuda import direct, warp_rows
@@ -26,7 +26,8 @@ class Problem:
 
 def unit_of(schedule: Schedule) -> str:
     """Schedules of one unit share their prices."""
-    kind = {Csr: "sparse", TwoOfFour: "sparse", Blocks: "blocks"}.get(type(schedule.format), "dense")
+    kinds = {Csr: "sparse", TwoOfFour: "sparse", Blocks: "blocks", Bitmask: "bitmask"}
+    kind = kinds.get(type(schedule.format), "dense")
     return f"{schedule.family}_{kind}_{'f16' if schedule.format.half else 'f32'}"
 
 
@@ -50,14 +51,22 @@ def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, fl
         "memory_bytes": load.bytes + activations * item,
         "cache_bytes": (load.bytes * panels + input_reads * on_cores) * stretch,
         "products": products * stretch,
+        "expansions": load.slots * panels * stretch * _expanding(schedule),
         "serial_steps": load.longest / step,
     }
+
+
+def _expanding(schedule: Schedule) -> float:
+    """The work of making one weight ready to multiply, where that of a bitmask is 1. It follows the instructions."""
+    stored = schedule.format
+    each = isinstance(stored, Bitmask) + (0 if not stored.codes else 0.4 if stored.codes.group else 0.25)
+    return each * (schedule.warps[1] if isinstance(schedule, TensorCores) else 1)
 
 
 def _tile(schedule: Schedule) -> tuple[int, int, int, int]:
     """A block's rows, tokens and warps, and how many of a row's slots it takes for each wait on memory."""
     if isinstance(schedule, TensorCores):
-        ahead = schedule.format.stage_inputs * (schedule.depth - 1)
+        ahead = schedule.format.stage_inputs * (schedule.depth - 1) * schedule.rings
         return schedule.rows, schedule.tokens, schedule.threads // 32, ahead
     if isinstance(schedule, Subwarps):
         return SEGMENTS, schedule.tokens, 8, 8

@@ -65,6 +65,22 @@ def two_of_four_stack(width=64, layers=2):
     return g.model((x, "float16")), lambda tokens: {"x": g.random(tokens, width).astype(np.float16)}
 
 
+def four_bit(width=64, block=32, bits=4):
+    """A gated feed-forward block as onnxruntime's quantiser writes it, whose first two layers merge."""
+    g = Graph()
+
+    def product(x):
+        codes = g.rng.integers(256, size=(width, width // block, block * bits // 8), dtype=np.uint8)
+        zeros = g.rng.integers(256, size=(width, -(-width // block * bits // 8)), dtype=np.uint8)
+        scales = g.random(width, width // block, scale=width**-0.5 / 2**bits)
+        sizes = {"N": width, "K": width, "bits": bits, "block_size": block}
+        return g.op("MatMulNBits", x, codes, scales, zeros, **sizes, domain="com.microsoft")
+
+    x = g.input("x", ["tokens", width])
+    y = product(g.op("Max", product(x), product(x)))
+    return g.model(y), lambda tokens: {"x": g.random(tokens, width)}
+
+
 def other_operators():
     """Something for each kernel that is not a layer's."""
     g = Graph()

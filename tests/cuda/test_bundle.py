@@ -69,7 +69,7 @@ def test_the_bundle_checks_norms(emulator, tmp_path):
 def test_fitting_finds_the_prices_that_made_the_times():
     present, rng, records = json.loads(PRICES.read_text()), np.random.default_rng(0), []
     unit = present["nanoseconds"]["subwarps_sparse_f32"]
-    true = {kind: price * factor for (kind, price), factor in zip(unit.items(), (2, 0.5, 3, 0.4, 1.5), strict=True)}
+    true = {kind: price * factor for (kind, price), factor in zip(unit.items(), (2, 0.5, 3, 0.4, 1, 1.5), strict=True)}
     schedule = schedules_for(Csr())[0]
     for outputs, inputs, tokens in (2 ** rng.integers([7, 7, 0], 14, (200, 3))).tolist():
         load = Load(outputs * inputs * int(rng.integers(1, 9)) // 10, outputs * inputs // 10, inputs // 10)

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks.gpu.device.cases import make_weight
-from sparsec.formats.cuda import Blocks, Csr, Fragments, TwoOfFour, gpu_formats
+from benchmarks.gpu.device.cases import in_codes, make_weight
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, Fragments, TwoOfFour, gpu_formats
 from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.quantised import QuantisedMatrix
 
 
 def halves(words):
@@ -70,7 +71,30 @@ def test_blocks_list_their_chunks():
     assert ell["chunks"][:, :3].tolist() == [[1, 9, -1], [-1, -1, -1], [0, -1, -1]]
 
 
-@pytest.mark.parametrize("stored", gpu_formats(True), ids=repr)
+def test_a_bitmask_has_each_lanes_bits_and_then_the_values_by_instruction():
+    weight = np.zeros((16, 128), np.float32)
+    weight[0, [16, 1]], weight[9, 10], weight[1, 2], weight[5, 70] = (1, 2), 3, 4, -0.0
+    arrays = Bitmask(half=True).pack(Matrix(weight))
+    assert arrays["starts"].tolist() == [0, 9, 17]
+    assert {lane: bits for lane, bits in enumerate(arrays["values"][:32]) if bits} == {0: 0x102, 5: 0x41}
+    assert halves(arrays["values"][32:36]) == [2, 4, 3, 1, 0, 0, 0, 0]
+    assert not arrays["values"][36:].any()
+
+
+def test_four_bit_codes_share_a_word_and_their_groups_follow():
+    levels = np.zeros((16, 64), np.int8)
+    levels[0, [0, 1, 8, 16]], levels[8, 0], levels[8, 32] = (1, 2, 3, 4), 5, -2
+    scales = np.arange(32, dtype=np.float32).reshape(16, 2)
+    words = Fragments(half=True, codes=Codes("uint4", 32)).pack(QuantisedMatrix(levels, scales, 32))["values"].ravel()
+    assert words[[0, 1, 64, 65]].tolist() == [0x2_0351, 0x4, 0x2020_2000, 0x2020_2020]
+    first, second = words[128:].reshape(2, 20)
+    assert first[:4].view(np.float32).tolist() == [0, 16, 2, 18]
+    assert (first[16:].tolist(), second[16:].tolist()) == ([0] * 4, [0x200, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "stored", gpu_formats(True) + gpu_formats(True, Codes("int8"), Codes("uint4", 32)), ids=lambda each: each.name
+)
 def test_the_predicted_size_is_the_packed_size(stored):
-    weight = Matrix(make_weight("2:4", 256, 300, np.float16))
+    weight = in_codes(make_weight("2:4", 256, 300, np.float16), stored.codes)
     assert stored.load(weight).bytes == pytest.approx(sum(a.nbytes for a in stored.pack(weight).values()), rel=0.01)

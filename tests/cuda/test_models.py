@@ -15,7 +15,7 @@ def check(model, *feeds, **options):
     return assert_matches_onnxruntime(model, *feeds, **{"target": "cuda", "arch": "sm_90", **options})
 
 
-@pytest.mark.parametrize("format", ["dense", "csr"])
+@pytest.mark.parametrize("format", ["dense", "csr", "bitmask"])
 def test_bert(emulator, format):
     model, inputs = models.bert()
     module = check(model, inputs(1, 1), inputs(2, 35), format=format)
@@ -31,7 +31,7 @@ def test_bert_unfused(emulator):
     assert {"softmax", "matmul"} <= set(kernels(module, inputs(2, 5)))
 
 
-@pytest.mark.parametrize("format", ["dense", "csr"])
+@pytest.mark.parametrize("format", ["dense", "csr", "bitmask"])
 def test_cnn(emulator, format):
     model, inputs = models.cnn()
     module = check(model, inputs(2), format=format, input_shapes={"image": (2, 3, 18, 18)})

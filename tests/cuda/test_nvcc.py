@@ -10,7 +10,7 @@ from benchmarks.gpu.trials import trial_function
 from sparsec.backend.cuda import nvcc
 from sparsec.backend.cuda.source import cuda_source
 from sparsec.backend.cuda.split import Splitter
-from sparsec.formats.cuda import Blocks, Csr, DenseRows, Fragments, TwoOfFour, gpu_formats
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, DenseRows, Fragments, TwoOfFour, gpu_formats
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.attention.tiles import LARGEST_HEAD
 from sparsec.schedules.cuda.layer import schedules_for
@@ -53,11 +53,26 @@ def test_the_largest_tile_of_each_family(half):
     assert all(word in ptx for word in ("cp.async", "ldmatrix", "shfl.sync", "ld.global.nc.v4"))
 
 
+def test_expanding_and_widening_spill_nothing():
+    formats = [Bitmask(), Bitmask(half=True, codes=Codes("int8")), Fragments(codes=Codes("uint4", 32))]
+    formats += [Fragments(half=True, codes=Codes("uint4", 16)), TwoOfFour(half=True, codes=Codes("uint8", 32))]
+    ends = [
+        each
+        for stored in formats
+        for each in schedules_for(stored)
+        if each.tokens == 1 or each == schedules_for(stored)[0]
+    ]
+    compile_schedules(ends, "sm_80,sm_90")
+
+
 @pytest.mark.parametrize("epilogue", [(), NORMED], ids=["plain", "normed"])
 def test_wgmma_is_not_serialised(epilogue):
-    schedules = [
-        each for stored in (Fragments(half=True), TwoOfFour(half=True)) for each in schedules_for(stored, True)
+    formats = [
+        Fragments(half=True),
+        TwoOfFour(half=True),
+        *[Fragments(half=True, codes=Codes("uint4", 32))] * (not epilogue),
     ]
+    schedules = [each for stored in formats for each in schedules_for(stored, True)]
     ptx = compile_schedules([each for each in schedules if each.family == "wgmma"], "sm_90a", epilogue)
     assert "wgmma.mma_async.sp" in ptx
 
@@ -70,18 +85,29 @@ def test_a_norm_spills_nothing_and_reads_no_stale_cache():
     assert "__restrict__ exchanged" not in source_of(schedules[-1:], NORMED)
 
 
-def test_the_largest_head_on_tensor_cores_spills_nothing(tmp_path):
+@pytest.mark.parametrize(("precision", "numbers"), [(32, "tf32"), (16, "f16")])
+def test_the_largest_head_on_tensor_cores_spills_nothing(tmp_path, precision, numbers):
     g = Graph(opset=23)
     operands = (g.input(name, [1, 2, "tokens", LARGEST_HEAD]) for name in "qkv")
     sparsec.compile(
-        g.model(g.op("Attention", *operands, is_causal=1)), "cuda", "sm_80,sm_90", verify=False, dump_ir=tmp_path
+        g.model(g.op("Attention", *operands, is_causal=1)),
+        "cuda",
+        "sm_80,sm_90",
+        verify=False,
+        dump_ir=tmp_path,
+        precision=precision,
     )
     assert_no_spills(next(tmp_path.rglob("ptxas.txt")).read_text(), ["sm_80", "sm_90"])
-    assert "f32.tf32.tf32.f32" in next(tmp_path.rglob("kernels.ptx")).read_text()
+    assert f"f32.{numbers}.{numbers}.f32" in next(tmp_path.rglob("kernels.ptx")).read_text()
 
 
 def test_every_tile_fits_the_shared_memory_of_every_gpu_that_may_run_it():
-    for stored in (*gpu_formats(False), *gpu_formats(True)):
+    for stored in (
+        each
+        for half in (False, True)
+        for grouped in (None, Codes("uint8", 16))
+        for each in gpu_formats(half, None, grouped)
+    ):
         for schedule in schedules_for(stored, wgmma=True):
             if isinstance(schedule, TensorCores):
                 static = 1 << 10  # a norm's, padded to the ring's alignment

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.gpu.bundle import all_formats
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight, patterns_for
 from benchmarks.gpu.trials import build_trial
-from sparsec.formats.cuda import Blocks, Csr, DenseRows, Fragments, TwoOfFour
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, DenseRows, Fragments, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.layer import schedules_for
 
@@ -14,7 +14,7 @@ HOPPER = Gpu("sm_90a")
 
 
 def name_of(stored):
-    return f"{type(stored).__name__}-{stored.name}-{stored.dtype}"
+    return f"{type(stored).__name__}-{stored.name}-{stored.numbers}"
 
 
 def assert_right(module, packed, x, number, name):
@@ -35,6 +35,47 @@ def test_each_schedule_one_past_its_tile(emulator, stored):
         assert_right(module, packed, make_input(tokens + 1, inputs, stored.dtype), number, schedule.name)
 
 
+NARROW = [
+    (Fragments(codes=Codes("bfloat16")), "mma_32x32"),
+    (Fragments(codes=Codes("int8")), "token_16x1"),
+    (Fragments(codes=Codes("uint4", 32)), "mma_64x64"),
+    (Fragments(codes=Codes("uint8", 16)), "token_16x1"),
+    (Fragments(half=True, codes=Codes("int8")), "split_32x16"),
+    (Fragments(half=True, codes=Codes("uint4", 16)), "token_16x1"),
+    (Fragments(half=True, codes=Codes("uint8", 64)), "wgmma_128x128"),
+    (TwoOfFour(half=True, codes=Codes("int8")), "mma_64x64"),
+    (TwoOfFour(half=True, codes=Codes("uint4", 16)), "split_16x8"),
+    (TwoOfFour(half=True, codes=Codes("uint4", 32)), "wgmma_128x128"),
+    (Bitmask(codes=Codes("float16")), "mma_64x32"),
+    (Bitmask(codes=Codes("int8")), "token_16x1"),
+    (Bitmask(half=True, codes=Codes("int8")), "split_32x16"),
+    (Blocks(rows=32, codes=Codes("int8")), "mma_32x32"),
+    (Csr(codes=Codes("int8")), "subwarps_32x32"),
+    (Csr(half=True, codes=Codes("int8")), "rows_4x1"),
+    (DenseRows(codes=Codes("bfloat16")), "rows_4x4"),
+    (DenseRows(half=True, codes=Codes("int8")), "rows_16x1"),
+]
+
+
+@pytest.mark.parametrize(("stored", "tile"), NARROW, ids=lambda each: each if isinstance(each, str) else name_of(each))
+def test_narrow_weights_are_widened_on_the_chip(emulator, stored, tile):
+    (schedule,) = (each for each in schedules_for(stored, wgmma=True) if each.name.endswith(f"_{tile}"))
+    outputs, inputs = 35, 304 if isinstance(stored, DenseRows) else 299
+    packed = Packed(stored, make_weight(patterns_for(stored)[-1].replace("0.9", "0.6"), outputs, inputs, stored.dtype))
+    module = build_trial([schedule], outputs, inputs, HOPPER)
+    assert_right(module, packed, make_input(3, inputs, stored.dtype), 0, schedule.name)
+
+
+@pytest.mark.parametrize("stored", [Bitmask(), Bitmask(half=True)], ids=name_of)
+def test_a_bitmask_expands_any_stage_from_empty_to_full(emulator, stored):
+    """Each token picks one input, so the answer is the weight itself."""
+    schedule, rng = schedules_for(stored)[2], np.random.default_rng(0)
+    shares = np.array([[0, 1, 0.5], [1, 0.02, 0.98]]).repeat(16, axis=0).repeat(64, axis=1)
+    weight = (rng.integers(1, 999, shares.shape) * (rng.random(shares.shape) < shares)).astype(np.float32)
+    feed = Packed(stored, weight).feed(np.eye(192, dtype=stored.dtype), 0)
+    np.testing.assert_array_equal(build_trial([schedule], 32, 192, HOPPER).run(None, feed)[0], weight.T)
+
+
 @pytest.mark.parametrize("stages", [1, 2, 9])
 def test_wgmma_takes_stages_in_pairs(emulator, stages):
     stored, inputs = TwoOfFour(half=True), 64 * stages
@@ -47,6 +88,7 @@ EDGE_FORMATS = [
     Fragments(),
     TwoOfFour(half=True),
     Blocks(half=True, rows=16),
+    Bitmask(half=True),
     Csr(split=True),
     Csr(half=True),
     DenseRows(),
@@ -63,7 +105,7 @@ def test_edges_of_the_smallest_tile(emulator, stored, outputs, inputs):
     weight[1:17] = 0
     weight[0, 0], weight[0, 1:4] = 0.5, 0
     tile = int(schedule.tile.split("x")[1])
-    for tokens in (1, tile - 1, tile, 2 * tile):
+    for tokens in {1, max(tile - 1, 1), tile, 2 * tile}:
         assert_right(module, Packed(stored, weight), make_input(tokens, inputs, stored.dtype), 0, schedule.name)
     nothing = Packed(stored, np.zeros_like(weight))
     assert not module.run(None, nothing.feed(make_input(3, inputs, stored.dtype), 0))[0].any()

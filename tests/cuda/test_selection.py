@@ -23,13 +23,16 @@ def planned(pattern, tokens, dtype="float32", size=2048, **options):
         ("unstructured 0.7", 1024, "float32", "dense"),
         ("unstructured 0.9", 1024, "float16", "dense"),
         ("unstructured 0.99", 1024, "float32", "csr"),
-        ("unstructured 0.9", 1, "float32", "csr"),
+        ("unstructured 0.98", 1, "float32", "csr"),
+        ("unstructured 0.7", 1, "float32", "bitmask"),
+        ("unstructured 0.5", 1, "float16", "bitmask"),
+        ("unstructured 0.7", 16, "float16", "bitmask"),
         ("blocks 0.9", 1024, "float16", ("bsr", "bell")),
         ("2:4", 1024, "float16", "nm2:4"),
     ],
 )
 def test_the_choice(pattern, tokens, dtype, family):
-    assert planned(pattern, tokens, dtype).plan.format.startswith(family)
+    assert planned(pattern, tokens, dtype, 4096 if family == "bitmask" else 2048).plan.format.startswith(family)
 
 
 def test_dense_says_why():
@@ -38,7 +41,24 @@ def test_dense_says_why():
 
 
 def test_two_of_four_in_fp32_says_what_it_needs():
-    assert 'weights="fp16"' in planned("2:4", 64, size=64, format="2:4").plan.reason
+    assert "precision=16" in planned("2:4", 64, size=64, format="2:4").plan.reason
+
+
+def test_precision_16_takes_an_fp32_file_to_the_sparse_tensor_cores():
+    plan = planned("2:4", 1024, precision=16).plan
+    assert plan.format == "nm2:4" and "multiplies in fp16" in plan.reason
+
+
+def test_precision_8_falls_back_to_16_and_says_so():
+    assert "multiplies in fp16, as CUDA has no 8-bit kernels" in planned("dense", 64, size=64, precision=8).plan.reason
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-7])
+def test_weights_beyond_the_range_of_fp16_stay_in_fp32(scale):
+    g = Graph()
+    model = g.model(g.op("MatMul", g.input("x", [4, 32]), g.random(32, 32, scale=scale)))
+    (layer,) = specs(compiler.plan(model, Options(target="cuda", precision=16)), Layer)
+    assert not layer.format.stored.half and "fp16 cannot hold its weights" in layer.plan.reason
 
 
 def test_wgmma_only_where_every_gpu_has_it():

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from sparsec.formats.cuda import Blocks, Csr, GpuFormat, TwoOfFour
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, GpuFormat, TwoOfFour
 from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.quantised import QuantisedMatrix
 
 EPSILON = 1e-5  # of a trial that ends in a norm
 
@@ -13,6 +14,8 @@ def patterns_for(stored: GpuFormat) -> list[str]:
         return ["blocks 0.9", "blocks 0.7"]
     if isinstance(stored, Csr):
         return ["unstructured 0.9", "unstructured 0.98", "uneven 0.9"]
+    if isinstance(stored, Bitmask):
+        return ["unstructured 0.7", "unstructured 0.5", "uneven 0.9"]
     return ["2:4"] if isinstance(stored, TwoOfFour) else ["dense"]
 
 
@@ -35,15 +38,31 @@ def make_weight(pattern: str, outputs: int, inputs: int, dtype: np.dtype) -> np.
     return (values * kept[:outputs, :inputs]).astype(dtype).astype(np.float32)
 
 
+def in_codes(weight: np.ndarray, codes: Codes | None) -> Matrix:
+    """A weight with the same zeros, which the codes hold exactly. Groups differ in scale and in zero-point."""
+    if not codes:
+        return Matrix(weight)
+    if codes.bits == 16:
+        return Matrix((weight.astype(np.float16).astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32))
+    rng, group = np.random.default_rng(1), codes.group or weight.shape[1]
+    groups = len(weight), -(-weight.shape[1] // group)
+    zeros = (
+        rng.integers(1 << codes.bits, size=groups, dtype=np.int16) if codes.group else np.full(groups, 128, np.int16)
+    )
+    levels = rng.integers(1 << codes.bits, size=weight.shape, dtype=np.int16)
+    levels = (levels - zeros.repeat(group, axis=1)[:, : weight.shape[1]]) * (weight != 0)
+    return QuantisedMatrix(levels, rng.uniform(-0.01, 0.01, groups), group) if codes.group else Matrix(levels)
+
+
 def make_input(tokens: int, inputs: int, dtype: np.dtype) -> np.ndarray:
     return np.random.default_rng(tokens).standard_normal((tokens, inputs), np.float32).astype(dtype)
 
 
 class Packed:
     def __init__(self, stored: GpuFormat, weight: np.ndarray) -> None:
-        matrix = Matrix(weight)
+        matrix = in_codes(weight, stored.codes)
         arrays = stored.pack(matrix)
-        self.weight, self.load, self._extent = weight, stored.load(matrix), stored.extent(arrays)
+        self.weight, self.load, self._extent = matrix.dense(), stored.load(matrix), stored.extent(arrays)
         self._arrays = {name: array.reshape(-1) for name, array in arrays.items()}
 
     def feed(self, x: np.ndarray, schedule: int) -> dict[str, np.ndarray]:

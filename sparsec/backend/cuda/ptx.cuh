@@ -30,6 +30,18 @@ SPARSEC_INLINE unsigned sparsec_narrow(float low, float high) {
   return d;
 }
 
+SPARSEC_INLINE unsigned sparsec_subtract_halves(unsigned a, unsigned b) {
+  unsigned d;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+
+SPARSEC_INLINE unsigned sparsec_multiply_halves(unsigned a, unsigned b) {
+  unsigned d;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
+
 // Keeps a call's first refusal of a value, for the host to raise.
 SPARSEC_INLINE void sparsec_report(int64_t* refusal, int message, int64_t value) {
   if (atomicCAS((unsigned long long*)refusal, 0ull, (unsigned long long)message) == 0) refusal[1] = value;
@@ -51,9 +63,26 @@ SPARSEC_INLINE unsigned sparsec_shared_address(const void* pointer) {
 }
 
 // Reads `bytes`, which is 16 or 0, and writes 16, the rest as zeros.
-SPARSEC_INLINE void sparsec_copy(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-      : : "r"(sparsec_shared_address(to)), "l"(from), "r"(bytes) : "memory");
+SPARSEC_INLINE void sparsec_copy(unsigned to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+SPARSEC_INLINE unsigned sparsec_load_shared8(unsigned at) {
+  unsigned d;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(d) : "r"(at) : "memory");
+  return d;
+}
+
+SPARSEC_INLINE unsigned sparsec_load_shared16(unsigned at) {
+  unsigned d;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(d) : "r"(at) : "memory");
+  return d;
+}
+
+SPARSEC_INLINE unsigned sparsec_load_shared32(unsigned at) {
+  unsigned d;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(d) : "r"(at) : "memory");
+  return d;
 }
 
 SPARSEC_INLINE void sparsec_copy_commit() { asm volatile("cp.async.commit_group;" : : : "memory"); }
@@ -64,6 +93,11 @@ template <int pending> SPARSEC_INLINE void sparsec_copy_wait() {
 
 SPARSEC_INLINE void sparsec_load_matrices(unsigned* d, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(sparsec_shared_address(row)) : "memory");
+}
+
+SPARSEC_INLINE void sparsec_load_transposed(unsigned* d, const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
       : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3]) : "r"(sparsec_shared_address(row)) : "memory");
 }
 

@@ -1,10 +1,12 @@
 """What every GPU format can do."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from sparsec.formats.cuda.values import Codes
 from sparsec.sparsity.matrix import Matrix
 
 Arrays = dict[str, np.ndarray]
@@ -21,7 +23,8 @@ class Load:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuFormat(ABC):
-    half: bool = False  # values are stored as fp16
+    half: bool = False  # the kernel multiplies fp16 numbers
+    codes: Codes | None = field(default=None, repr=False)  # if it does not read them as such
 
     @property
     @abstractmethod
@@ -30,6 +33,18 @@ class GpuFormat(ABC):
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(np.float16 if self.half else np.float32)
+
+    @property
+    def value_bits(self) -> int:
+        return self.codes.bits if self.codes else 8 * self.dtype.itemsize
+
+    @property
+    def numbers(self) -> str:
+        """Such as "f16", or "f32_int8" if the weights are narrower."""
+        return ("f16" if self.half else "f32") + (f"_{self.codes.name}" if self.codes else "")
+
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        return self.codes.of(values) if self.codes else values.astype(self.dtype, copy=False)
 
     def refusal(self, weight: Matrix) -> str | None:
         """Why this format cannot hold the weight."""
@@ -47,12 +62,13 @@ class GpuFormat(ABC):
         return 0
 
 
-def round_up(value: int, multiple: int) -> int:
+def round_up(value: Any, multiple: int) -> Any:
     return -(-value // multiple) * multiple
 
 
-def padded(values: np.ndarray, rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
+def padded(values: np.ndarray, rows: int, columns: int) -> np.ndarray:
     """A row-major copy, filled up with zeros to multiples of `rows` and `columns`."""
-    result = np.zeros((round_up(max(values.shape[0], 1), rows), round_up(max(values.shape[1], 1), columns)), dtype)
+    shape = round_up(max(values.shape[0], 1), rows), round_up(max(values.shape[1], 1), columns)
+    result = np.zeros(shape, values.dtype)
     result[: values.shape[0], : values.shape[1]] = values
     return result

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsec.formats.cuda.base import Arrays, Load
-from sparsec.formats.cuda.dense import CHUNK_BYTES, STAGE_BYTES, Fragments, fragments
+from sparsec.formats.cuda.dense import CHUNK_BYTES, SLICE_ROWS, STAGE_BYTES, Fragments
 from sparsec.sparsity.matrix import Matrix
 
 STAGE_BLOCKS = STAGE_BYTES // CHUNK_BYTES
@@ -32,7 +32,9 @@ class Blocks(Fragments):
     def load(self, weight: Matrix) -> Load:
         stages = self._stages(self._occupied(weight))
         total = int(stages.sum())
-        size = total * (self.rows * STAGE_BYTES + STAGE_BLOCKS * 4) + (0 if self.uniform else 4 * len(stages))
+        size = total * (self.rows // SLICE_ROWS * self.stage_words + STAGE_BLOCKS) * 4 + (
+            0 if self.uniform else 4 * len(stages)
+        )
         return Load(size, total * self.rows * self.stage_inputs, int(stages.max()) * self.stage_inputs)
 
     def pack(self, weight: Matrix) -> Arrays:
@@ -45,9 +47,9 @@ class Blocks(Fragments):
 
         entries = weight.csr.tocoo()
         place = places[entries.row // self.rows, entries.col // self.columns]
-        gathered = np.zeros((self.rows, total * self.stage_inputs), self.dtype)
+        gathered = np.zeros((self.rows, total * self.stage_inputs), np.float32)
         gathered[entries.row % self.rows, place * self.columns + entries.col % self.columns] = entries.data
-        values = np.ascontiguousarray(fragments(gathered).transpose(1, 0, 2))
+        values = np.ascontiguousarray(self.words(self.encoded(gathered)).transpose(1, 0, 2))
         arrays = {"values": values, "chunks": chunks.reshape(total, STAGE_BLOCKS)}
         return arrays if self.uniform else arrays | {"starts": starts.astype(np.int32)}
 

@@ -36,7 +36,7 @@ class Csr(GpuFormat):
         groups = _groups(weight)
         pieces = self._pieces(groups)
         slots = int(groups.sum()) * GROUP
-        entries = slots * (self.dtype.itemsize + self.column_dtype(weight.shape[1]).itemsize)
+        entries = slots * (self.value_bits // 8 + self.column_dtype(weight.shape[1]).itemsize)
         return Load(
             entries + 4 * len(groups) + 20 * int(pieces.sum()), slots, int((-(-groups // pieces)).max()) * GROUP
         )
@@ -47,8 +47,9 @@ class Csr(GpuFormat):
         starts = np.concatenate([[0], np.cumsum(groups)])
         places = _places(csr.indptr, starts)
         slots = max(int(starts[-1]), 1) * GROUP
-        values, columns = np.zeros(slots, self.dtype), np.full(slots, inputs, self.column_dtype(inputs))
-        values[places], columns[places] = csr.data, csr.indices
+        stored = self.encoded(csr.data)
+        values, columns = np.zeros(slots, stored.dtype), np.full(slots, inputs, self.column_dtype(inputs))
+        values[places], columns[places] = stored, csr.indices
         tables = _deal(starts, self._pieces(groups))
         return {"values": values, "columns": columns, "starts": starts.astype(np.int32)} | tables
 

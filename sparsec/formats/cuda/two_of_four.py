@@ -4,11 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsec.formats.cuda.base import Arrays, padded
-from sparsec.formats.cuda.dense import SLICE_ROWS, STAGE_BYTES, Fragments, fragments
+from sparsec.formats.cuda.dense import SLICE_ROWS, Fragments
 from sparsec.sparsity.matrix import Matrix
-
-VALUE_WORDS = SLICE_ROWS * STAGE_BYTES // 8  # of one slice and stage; a word of metadata per lane follows them
 
 
 def _kept(mask: int) -> list[int]:
@@ -21,27 +18,30 @@ _KEPT = np.array([_kept(mask) for mask in range(16)], np.uint8)
 
 @dataclass(frozen=True, kw_only=True)
 class TwoOfFour(Fragments):
+    """A word of metadata for each lane follows a stage's values."""
+
+    registers = 4
+
     @property
     def name(self) -> str:
         return "nm2:4"
 
     @property
     def stage_words(self) -> int:
-        return VALUE_WORDS + 32
+        return super().stage_words + 32
 
     def refusal(self, weight: Matrix) -> str | None:
         if not self.half:
-            return 'sparse tensor cores need fp16 weights (weights="fp16" narrows them)'
+            return 'sparse tensor cores multiply fp16 numbers (precision=16 or weights="fp16" allows that)'
         if weight.nonzeros > weight.shape[0] * -(-weight.shape[1] // 4) * 2 or _has_full_group(weight):
             return "a group of four inputs has more than two non-zeros"
         return None
 
-    def pack(self, weight: Matrix) -> Arrays:
-        dense = padded(weight.dense(), SLICE_ROWS, self.stage_inputs, self.dtype)
-        groups = dense.reshape(len(dense), -1, 4)
-        kept = _KEPT[_masks(groups)]
-        values = np.take_along_axis(groups, kept, axis=2).reshape(len(dense), -1)
-        return {"values": np.concatenate([fragments(values, STAGE_BYTES // 2), _metadata(kept)], axis=2)}
+    def arrange(self, levels: np.ndarray, zeros: np.ndarray | int) -> np.ndarray:
+        kept = _KEPT[_masks(levels.reshape(len(levels), -1, 4))]
+        codes = (levels + zeros if self.groups else levels).reshape(len(levels), -1, 4)
+        values = np.take_along_axis(codes, kept, axis=2).reshape(len(levels), -1)
+        return np.concatenate([self.words(values), _metadata(kept)], axis=2)
 
 
 def _masks(groups: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from sparsec.ops import Chain, Linear
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import float_tensor, readers, ungrouped
 from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.quantised import QuantisedMatrix
 
 
 def merge_siblings() -> tvm.transform.Pass:
@@ -23,7 +24,8 @@ def merge_siblings() -> tvm.transform.Pass:
         for var in graph:
             if (layer := graph.spec(var, Linear)) and _can_merge(graph, var, layer):
                 source = ungrouped(graph, graph.arguments(var)[0])
-                families[source, layer.format, layer.second_copy, layer.stored].append((var, layer))
+                group = layer.weight.group if isinstance(layer.weight, QuantisedMatrix) else None
+                families[source, layer.format, layer.second_copy, layer.stored, group].append((var, layer))
         for family in families.values():
             if len(family) > 1:
                 _merge(graph, *zip(*family, strict=True))
@@ -60,6 +62,10 @@ def _merge(graph: Graph, variables: Sequence[Var], layers: Sequence[Linear]) -> 
 
 
 def _stacked(weights: Sequence[Matrix]) -> Matrix:
+    quantised = [weight for weight in weights if isinstance(weight, QuantisedMatrix)]
+    if len(quantised) == len(weights):
+        levels, scales = zip(*((weight.levels, weight.scales) for weight in quantised), strict=True)
+        return QuantisedMatrix(np.concatenate(levels), np.concatenate(scales), quantised[0].group)
     if min(weight.sparsity for weight in weights) < 0.5:
         return Matrix(np.concatenate([weight.dense() for weight in weights]))
     return Matrix(scipy.sparse.vstack([weight.csr for weight in weights], format="csr"))

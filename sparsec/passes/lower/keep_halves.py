@@ -1,23 +1,38 @@
-"""Keep tensors in fp16 where that changes no answer: layers and chains read and write either type.
+"""Keep tensors in fp16 where their readers round them anyway: layers, chains and attention read and write either type.
 
 The frontend holds an fp16 model as fp32, with a cast at each end, which would cost a GPU two passes over memory.
 """
+
+from collections.abc import Iterator
+from typing import Literal
 
 import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Chain, Layer
+from sparsec.ops.attention import Attention
+from sparsec.options import Options
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_view, reshaped
 
+_Use = Literal["rounds", "adds", "needs fp32"]  # "adds" stands for any step of an epilogue
+_HEADS = 3  # attention's first arguments, which may be fp16
 
-def keep_halves() -> tvm.transform.Pass:
+
+def keep_halves(options: Options) -> tvm.transform.Pass:
+    """With a lower `precision`, a tensor that a product rounds is rounded for the residual that reads it too."""
+    lower = options.precision < 32
+
     def rewrite(graph: Graph) -> None:
         for var in graph:
-            if spec := _spec(graph, var):
-                arguments = [_unwidened(graph, tensor, var) for tensor in graph.arguments(var)]
-                if _is_only_rounded(graph, var):
+            attention = graph.spec(var, Attention) if lower else None
+            if spec := graph.spec(var, Layer) or graph.spec(var, Chain) or attention:
+                arguments = graph.arguments(var)
+                either = _HEADS if attention else len(arguments)
+                arguments[:either] = [_unwidened(graph, tensor, var) for tensor in arguments[:either]]
+                uses = set(_uses(graph, var, lower))
+                if uses == {"rounds"} or (lower and uses == {"rounds", "adds"}):
                     call = ir.call(spec, arguments, relax.TensorType(ir.shape_of(var), "float16"))
                     graph.replace(var, relax.op.astype(graph.emit(call, var), "float32"))
                 else:
@@ -27,10 +42,6 @@ def keep_halves() -> tvm.transform.Pass:
                     graph.replace(var, source)
 
     return graph_pass("KeepHalves", rewrite)
-
-
-def _spec(graph: Graph, var: Var) -> Layer | Chain | None:
-    return graph.spec(var, Layer) or graph.spec(var, Chain)
 
 
 def _unwidened(graph: Graph, tensor: relax.Expr, before: Var) -> relax.Expr:
@@ -43,17 +54,22 @@ def _unwidened(graph: Graph, tensor: relax.Expr, before: Var) -> relax.Expr:
     return reshaped(graph, graph.arguments(source)[0], ir.shape_of(tensor), before)
 
 
-def _is_only_rounded(graph: Graph, tensor: Var) -> bool:
-    """Whether every reader would round it to fp16 first."""
-
-    def rounds(user: Var) -> bool:
-        if is_view(graph, user):
-            return _is_only_rounded(graph, user)
-        if layer := graph.spec(user, Layer):
-            is_operand = any(operand.same_as(tensor) for operand in graph.arguments(user)[1:])
-            half = layer.method is not None and layer.method.reads_halves(layer.format)
-            return half and (not is_operand or layer.origin.dtype == "float16")
-        return graph.operator(user) == "astype" and ir.dtype_of(user) == "float16"
-
+def _uses(graph: Graph, tensor: Var, half_attention: bool) -> Iterator[_Use]:
     users = graph.users(tensor)
-    return graph.is_read_only_by(tensor, users) and all(map(rounds, users))
+    if not graph.is_read_only_by(tensor, users):
+        yield "needs fp32"
+    for user in users:
+        if is_view(graph, user):
+            yield from _uses(graph, user, half_attention)
+        elif (layer := graph.spec(user, Layer)) and layer.method and layer.method.reads_halves(layer.format):
+            yield from (
+                "adds" if at and layer.origin.dtype != "float16" else "rounds" for at in _places(graph, user, tensor)
+            )
+        elif graph.spec(user, Attention) is not None and half_attention and max(_places(graph, user, tensor)) < _HEADS:
+            yield "rounds"
+        else:
+            yield "rounds" if graph.operator(user) == "astype" and ir.dtype_of(user) == "float16" else "needs fp32"
+
+
+def _places(graph: Graph, user: Var, tensor: Var) -> list[int]:
+    return [at for at, argument in enumerate(graph.arguments(user)) if argument.same_as(tensor)]

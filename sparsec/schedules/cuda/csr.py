@@ -74,7 +74,7 @@ class Subwarps(Schedule):
                 offsets.store(
                     to, [column.astype("int32") * self.tokens for column in weights["columns"].load(at, GROUP)]
                 )
-                values.store(to, weights["values"].floats(at, GROUP))
+                values.store(to, weights.floats(at, GROUP))
             device.warp_barrier()
             with device.loop(0, tirx.min(groups - done, _LANES)) as group:
                 at = tir.let(subwarp * _STAGED + group * GROUP)

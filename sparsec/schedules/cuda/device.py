@@ -7,7 +7,7 @@ except where `wide` says otherwise. The functions named sparsec_* are the PTX in
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -46,6 +46,10 @@ def real(value: float) -> Expr:
     return tirx.const(value, "float32")
 
 
+def unsigned(value: int) -> Expr:
+    return tirx.const(value, "uint32")
+
+
 def split(value: Any, size: Any) -> tuple[Any, Any]:
     """`divmod` for values that are never negative."""
     if isinstance(size, int) and size & (size - 1) == 0:
@@ -68,6 +72,23 @@ def value_of(dtype: str, name: str, *arguments: Any) -> Expr:
 def result_of(dtype: str, name: str, *arguments: Any) -> Expr:
     """Of a call that has an effect, which is made once, here."""
     return tir.let(tirx.call_extern(dtype, name, *arguments))
+
+
+def as_float(bits: Expr) -> Expr:
+    return value_of("float32", "__uint_as_float", bits)
+
+
+def as_bits(value: Expr) -> Expr:
+    return value_of("uint32", "__float_as_uint", value)
+
+
+def bytes_of(low: Expr, high: Expr, choice: int) -> Expr:
+    """Each hexadecimal digit of the choice picks one of the eight bytes."""
+    return value_of("uint32", "__byte_perm", low, high, choice)
+
+
+def as_halves(low: Expr, high: Expr) -> Expr:
+    return value_of("uint32", "sparsec_narrow", low, high)
 
 
 def exp(value: Expr) -> Expr:
@@ -94,16 +115,21 @@ class Array:
     def address(self, at: Index = 0) -> Expr:
         return tirx.address_of(self[at])
 
+    def shared_address(self, at: Index = 0) -> Expr:
+        """In bytes, as the instructions on shared memory take it."""
+        return value_of("int32", "sparsec_shared_address", self.address(at))
+
     def viewed(self, dtype: str) -> "Array":
         return _declared(self.buffer.data, dtype, self.buffer.scope())
 
     def load(self, at: Any, count: int) -> list[Expr]:
-        """`count` elements with as few loads as can be. `at` must be a multiple of it. 16-bit ones are widened."""
+        """`count` elements with as few loads as can be. `at` must be a multiple of it. Narrow ones give uint32."""
+        bits = {"uint16": 16, "uint8": 8}.get(self.dtype)
         if count == 1:
-            return [tir.let(self[at].astype("uint32") if self.dtype == "uint16" else self[at])]
-        if self.dtype == "uint16":
-            words = self.viewed("uint32").load(at >> 1, count // 2)
-            return [part for word in words for part in (word & tirx.const(0xFFFF, "uint32"), word >> 16)]
+            return [tir.let(self[at].astype("uint32") if bits else self[at])]
+        if bits:
+            words = self.viewed("uint32").load(at >> (16 // bits), count * bits // 32)
+            return [word >> shift & unsigned((1 << bits) - 1) for word in words for shift in range(0, 32, bits)]
         lanes = min(count, 4)
         view, first = self._vectors(lanes, at)
         vectors = [tir.let(view[first + number]) for number in range(count // lanes)]
@@ -131,9 +157,9 @@ class Array:
         if self.dtype != HALF:
             self.store(at, values)
         elif len(values) == 1:
-            self[at] = value_of("uint32", "sparsec_narrow", values[0], real(0)).astype(HALF)
+            self[at] = as_halves(values[0], real(0)).astype(HALF)
         else:
-            pairs = [value_of("uint32", "sparsec_narrow", *values[i : i + 2]) for i in range(0, len(values), 2)]
+            pairs = [as_halves(*values[i : i + 2]) for i in range(0, len(values), 2)]
             self.viewed("uint32").store(at >> 1, pairs)
 
 
@@ -188,6 +214,13 @@ def zeros(size: int) -> Array:
     return array
 
 
+def holding(values: Sequence[Expr]) -> Array:
+    array = registers(len(values), str(values[0].ty))
+    for i, value in enumerate(values):
+        array[i] = value
+    return array
+
+
 @contextmanager
 def launch(blocks: Index, threads: int) -> Iterator[tuple[Expr, Expr]]:
     """Yields the numbers of the block and of the thread. The grid's size is the host's business alone."""
@@ -213,9 +246,9 @@ def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Expr]:
 
 
 @contextmanager
-def rolled(count: int) -> Iterator[Expr]:
-    """A short loop that ptxas must not unroll, since overlapping its turns would need too many registers."""
-    with T.serial(0, count, annotations={"disable_unroll": True}) as variable:
+def rolled(start: Index, stop: Index, step: int = 1) -> Iterator[Expr]:
+    """A short loop that the compiler must not unroll, as that would cost more registers or instructions."""
+    with T.serial(start, stop, step=None if step == 1 else step, annotations={"disable_unroll": True}) as variable:
         yield variable
 
 
@@ -225,15 +258,17 @@ def unrolled(count: int) -> Iterator[Expr]:
         yield variable
 
 
+def provided(condition: Expr, needed: bool) -> AbstractContextManager[None]:
+    """`tir.when`, for a condition that is often known to hold."""
+    return tir.when(condition) if needed else nullcontext()
+
+
 @contextmanager
 def shared_out(count: int, thread: Expr, threads: int) -> Iterator[Expr]:
     """The thread's share of `count` items, unrolled."""
     with unrolled(-(-count // threads)) as turn:
         item = tir.let(turn * threads + thread)
-        if count % threads:
-            with tir.when(item < count):
-                yield item
-        else:
+        with provided(item < count, count % threads > 0):
             yield item
 
 
@@ -258,12 +293,25 @@ def shuffle(value: Expr, lane: Index) -> Expr:
     return result_of(str(value.ty), "__shfl_sync", _ALL_LANES, value, lane)
 
 
+def kept(value: Expr, lane: Expr) -> Expr:
+    """The same value, which ptxas must hold in a register. It would rather work it out again on each turn of a loop."""
+    return shuffle(value, lane)
+
+
 def across_lanes(value: Expr, lanes: int, combine: Combine = operator.add) -> Expr:
     """Reduce over each run of `lanes` lanes. All of them get the result, and the whole warp must take part."""
     value = tir.let(value)
     for bit in range(lanes.bit_length() - 1):
         other = result_of(str(value.ty), "__shfl_xor_sync", _ALL_LANES, value, 1 << bit)
         value = tir.let(combine(value, other))
+    return value
+
+
+def scan_lanes(value: Expr, lane: Expr) -> Expr:
+    """The sum over this lane and all before it."""
+    for distance in (1 << bit for bit in range(WARP.bit_length() - 1)):
+        earlier = result_of(str(value.ty), "__shfl_up_sync", _ALL_LANES, value, distance)
+        value = tir.let(tirx.Select(lane >= distance, value + earlier, value))
     return value
 
 

@@ -35,9 +35,9 @@ class Direct(Schedule):
                     start, end = (tir.let(weights["starts"][row + i] * GROUP) for i in range(2))
                     with device.loop(start, end) as at:
                         column = tir.let(weights["columns"][at].astype("int32"))
-                        total[0] += weights["values"].floats(at)[0] * source.read(token, column, group)
+                        total[0] += weights.floats(at)[0] * source.read(token, column, group)
                 else:
                     start = tir.let(wide(row) * self.format.stride(source.inputs))
                     with device.loop(0, source.inputs) as column:
-                        total[0] += weights["values"].floats(start + column)[0] * source.read(token, column, group)
+                        total[0] += weights.floats(start + column)[0] * source.read(token, column, group)
                 sink.write(token, row, [total[0]])

@@ -9,12 +9,13 @@ from typing import Any
 from tvm import tirx
 
 from sparsec.epilogues import Step
-from sparsec.formats.cuda import Arrays, Blocks, Csr, DenseRows, Fragments, GpuFormat, TwoOfFour
+from sparsec.formats.cuda import Arrays, Bitmask, Blocks, Csr, DenseRows, Fragments, GpuFormat, TwoOfFour
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source, Window, bind_steps
 from sparsec.schedules.cuda.csr import Subwarps
 from sparsec.schedules.cuda.direct import Direct
+from sparsec.schedules.cuda.few_tokens import FewTokens, OneToken
 from sparsec.schedules.cuda.norm import with_norms
 from sparsec.schedules.cuda.schedule import Schedule, Weights
 from sparsec.schedules.cuda.tensor_cores import TensorCores
@@ -43,8 +44,8 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
     """Every way to multiply by a format. `groups` is None unless the layer is a convolution."""
     if isinstance(stored, Csr | DenseRows):
         whole_rows = not (isinstance(stored, Csr) and stored.split)
-        few: list[Schedule] = [WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)]
-        simple: list[Schedule] = (few if groups is None else [Direct(stored)]) if whole_rows else []
+        rows: list[Schedule] = [WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)]
+        simple: list[Schedule] = (rows if groups is None else [Direct(stored)]) if whole_rows else []
         return [Subwarps(stored), *simple] if isinstance(stored, Csr) and groups in (None, 1) else simple
     assert isinstance(stored, Fragments)
     if groups not in (None, 1):
@@ -54,11 +55,23 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
         tiles = [TensorCores(stored, stored.rows, tokens, warps, 3) for tokens in (128, 32)]
         return [*tiles, TensorCores(stored, stored.rows, 8, (stored.rows // 16, 1), 6)]
     depths = {256: 6 if isinstance(stored, TwoOfFour) else 4, 128: 4}  # the large tile's ring fills shared memory
+    few = [
+        FewTokens(stored, 32, 16, (2, 1), 3, splits=4),
+        FewTokens(stored, 16, 8, (1, 1), 4, splits=4),
+        OneToken(stored, 16, 1, (1, 1), 4, splits=4),
+    ]
+    if isinstance(stored, Bitmask):  # expanding is dear, so no two warps expand the same weights
+        return [
+            TensorCores(stored, 64, 128 if stored.half else 64, (4, 1), 3),
+            TensorCores(stored, 64, 32, (4, 1), 4),
+            *few,
+        ]
     return [
         *([Warpgroups(stored, rows, 128, (8, 1), depths[rows]) for rows in depths] if wgmma and stored.half else []),
         TensorCores(stored, 128, 128, (2, 2) if stored.half else (2, 4), 3),
         TensorCores(stored, 64, 64, (2, 2), 4),
         TensorCores(stored, 32, 32, (2, 2), 4),
+        *few,
         TensorCores(stored, 16, 8, (1, 1), 8),
     ]
 
@@ -66,12 +79,12 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
 def layer_function(product: Product, dispatch: Dispatch, arrays: Arrays) -> tirx.PrimFunc:
     """f(input, operands..., constants..., arrays..., extent, tokens, the window's open sizes..., result)."""
     stored = dispatch[0][0].format
-    key = (replace(product, epilogue=()), [step.key for step in product.epilogue], dispatch)
+    key = (replace(product, epilogue=()), [step.key for step in product.epilogue], dispatch, stored.codes)
     with tir.function(re.sub(r"\W", "_", stored.name), key) as function:
         activations = device.argument(function, "activations", product.dtypes[0])
         steps = bind_steps(function, product.epilogue, product.dtypes[1:])
         packed = {name: device.argument(function, name, array.dtype) for name, array in arrays.items()}
-        weights = Weights(packed, device.narrow(function.integer("extent")))
+        weights = Weights(stored, packed, device.narrow(function.integer("extent")))
         count = function.integer("tokens")
         with tir.when(count > _MOST_TOKENS):
             tir.fail("a layer has {} tokens or pixels, which is more than its CUDA kernel can count", count)

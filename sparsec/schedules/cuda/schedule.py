@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from sparsec.formats.cuda import GpuFormat
+from sparsec.schedules.cuda import widening
 from sparsec.schedules.cuda.access import Sink, Source
 from sparsec.schedules.cuda.device import Array
 from sparsec.schedules.tir import Expr
@@ -15,11 +16,18 @@ from sparsec.schedules.tir import Expr
 class Weights:
     """A packed weight, as the arguments of a function."""
 
+    format: GpuFormat
     arrays: Mapping[str, Array]
     extent: Expr
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
+
+    def floats(self, at: Expr, count: int = 1) -> list[Expr]:
+        """Consecutive values of a format that has one in each element."""
+        if codes := self.format.codes:
+            return [widening.to_float(codes, code) for code in self["values"].load(at, count)]
+        return self["values"].floats(at, count)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Schedule(ABC):
     @property
     def name(self) -> str:
         """Such as "nm2:4_f16_mma_128x128"."""
-        return f"{self.format.name}_{'f16' if self.format.half else 'f32'}_{self.family}_{self.tile}"
+        return f"{self.format.name}_{self.format.numbers}_{self.family}_{self.tile}"
 
     @abstractmethod
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:

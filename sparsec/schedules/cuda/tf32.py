@@ -11,7 +11,7 @@ from tvm import tirx
 
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
-from sparsec.schedules.cuda.device import Array, unrolled
+from sparsec.schedules.cuda.device import Array, as_bits, as_float, unrolled, unsigned
 from sparsec.schedules.tir import Expr, Index
 
 
@@ -24,23 +24,21 @@ class Parts(NamedTuple):
 def split(count: int, read: Callable[[Expr], Expr]) -> Parts:
     """`read` gives each value, as fp32 or as its bits."""
     high, finite, low = parts = Parts(*(device.registers(count, "uint32") for _ in range(3)))
-    zero = tirx.const(0, "uint32")
     with unrolled(count) as i:
         value = tir.let(read(i))
-        word = value if str(value.ty) == "uint32" else device.value_of("uint32", "__float_as_uint", value)
-        high[i] = word & tirx.const(0xFFFFE000, "uint32")
-        whole, top = (device.value_of("float32", "__uint_as_float", bits) for bits in (word, high[i]))
-        rest = tir.let(whole - top)
+        word = value if str(value.ty) == "uint32" else as_bits(value)
+        high[i] = word & unsigned(0xFFFFE000)
+        rest = tir.let(as_float(word) - as_float(high[i]))
         usable = tir.let(tirx.Not(tirx.isnan(rest)))
-        finite[i] = tirx.Select(usable, high[i], zero)
-        low[i] = tirx.Select(usable, device.value_of("uint32", "__float_as_uint", rest), zero)
+        finite[i] = tirx.Select(usable, high[i], unsigned(0))
+        low[i] = tirx.Select(usable, as_bits(rest), unsigned(0))
     return parts
 
 
-def multiply(sums: Array, at: Index, a: Parts, b: Parts, octets: int, steps: int = 1) -> None:
-    """A run of m16n8k8 products for each octet of operand B, added to the sums from `at` on."""
+def multiply(sums: Array, at: Index, a: Parts, b: Parts, octets: int, steps: int = 1, short: bool = False) -> None:
+    """A run of m16n8k8 products for each octet of operand B, added to the sums from `at` on. A `short` A is TF32."""
     run = device.zeros(octets * 4)
-    for left, right in ((a.low, b.finite), (a.finite, b.low), (a.high, b.high)):  # the smallest first
+    for left, right in ((a.low, b.finite), (a.finite, b.low), (a.high, b.high))[short:]:  # the smallest first
         with unrolled(steps) as step, unrolled(octets) as octet:
             operands = left.address(step * 4), right.address((octet * steps + step) * 2)
             device.call("sparsec_mma_tf32", run.address(octet * 4), *operands)

@@ -54,7 +54,7 @@ class WarpRows(Schedule):
             # All loads come before the first use, since a row is short and each wait on memory counts.
             groups = [tir.let(turn + step * self.lanes) for step in range(ahead)]
             places = [tir.let(wide(tirx.min(group, end - 1)) * GROUP) for group in groups]
-            loaded = [(weights["columns"].load(at, GROUP), weights["values"].floats(at, GROUP)) for at in places]
+            loaded = [(weights["columns"].load(at, GROUP), weights.floats(at, GROUP)) for at in places]
             for group, (columns, values) in zip(groups, loaded, strict=True):
                 with unrolled(self.tokens) as token:
                     part = sum(
@@ -67,7 +67,7 @@ class WarpRows(Schedule):
         assert isinstance(self.format, DenseRows)
         width, stride = self.format.stride(1), self.format.stride(source.inputs)
         with device.loop(lane * width, stride, self.lanes * width) as column:
-            values = weights["values"].floats(wide(row) * stride + column, width)
+            values = weights.floats(wide(row) * stride + column, width)
             with unrolled(self.tokens) as token, tir.when(first + token < source.tokens):
                 if source.window is None and stride == source.inputs:
                     inputs = source.array.floats(wide(first + token) * stride + column, width)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from sparsec.formats.cuda import TwoOfFour
-from sparsec.formats.cuda.two_of_four import VALUE_WORDS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.device import WARP, Array, call, split, unrolled
-from sparsec.schedules.cuda.tensor_cores import STEP_WORDS, TOKEN_WORDS, Feed, TensorCores, load_fragment
+from sparsec.schedules.cuda.ring import TOKEN_WORDS, Feed
+from sparsec.schedules.cuda.slices import slices_of
+from sparsec.schedules.cuda.tensor_cores import TensorCores
 from sparsec.schedules.tir import Expr, Index
 
 _SUMS = 64  # per thread, of one m64n128 instruction
@@ -49,11 +50,11 @@ class Warpgroups(TensorCores):
         even, odd = (device.registers(self.slices * self._slice_registers, "uint32") for _ in range(2))
 
         def turn(stage: Index, weights: Array, following: Array | None) -> None:
-            self._start(memory, self.place_of(stage), weights, sums)
+            self._start(memory, feed.place_of(stage), weights, sums)
             if following:
                 self._await_stage(self.depth - 3)
                 feed.fetch(tir.let(stage + (self.depth - 1)))  # into the place that the last turn read
-                self._read_weights(memory, self.place_of(tirx.min(stage + 1, feed.stages - 1)), following, thread)
+                self._read_weights(memory, feed.place_of(tirx.min(stage + 1, feed.stages - 1)), following, thread)
             call("sparsec_wgmma_wait")
             self._pin(sums)
 
@@ -72,12 +73,14 @@ class Warpgroups(TensorCores):
 
     def _read_weights(self, memory: Array, stage_at: Index, weights: Array, thread: Expr) -> None:
         warp, lane = split(thread, WARP)
+        slices = slices_of(self.format, memory, self.ring.weights_at(stage_at, warp), self.slices, lane)
         with unrolled(self.slices) as index:
-            start, first = self.weight_words(stage_at, warp, index), index * self._slice_registers
-            with unrolled(self._steps) as step:
-                load_fragment(memory, start + step * STEP_WORDS + lane * 4, weights, first + step * 4)
+            first = index * self._slice_registers
+            for half in range(2):
+                for i, word in enumerate(slices.read(index, half)):
+                    weights[first + half * self.format.registers + i] = word
             if self._sparse:
-                weights[first + self._steps * 4] = memory[start + VALUE_WORDS + lane]
+                weights[first + self._steps * 4] = slices.metadata(index)
 
     def _start(self, memory: Array, stage_at: Expr, weights: Array, sums: Array) -> None:
         self._pin(sums)

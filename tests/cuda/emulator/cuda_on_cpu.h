@@ -4,7 +4,7 @@
 
 struct dim3 { unsigned x, y, z; };
 struct Operand { void* target; uint64_t bits; };  // of a PTX instruction; only a result has a target
-enum Shuffle { kIndex, kXor };
+enum Shuffle { kIndex, kXor, kUp };
 
 extern "C" {
 dim3 emu_index(int which) __attribute__((const));
@@ -60,6 +60,12 @@ template <class To, class From> EMU_INLINE To emu_bits(From from) {
 }
 EMU_INLINE float __uint_as_float(unsigned bits) { return emu_bits<float>(bits); }
 EMU_INLINE unsigned __float_as_uint(float value) { return emu_bits<unsigned>(value); }
+EMU_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t(high) << 32 | low) >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+EMU_INLINE int __popc(unsigned bits) { return __builtin_popcount(bits); }
 template <class T> EMU_INLINE Operand emu_in(T value) { return {nullptr, emu_bits<uint64_t>(value)}; }
 template <class T> EMU_INLINE Operand emu_out(T& value) { return {&value, 0}; }
 
@@ -67,7 +73,7 @@ template <class T> EMU_INLINE Operand emu_out(T& value) { return {&value, 0}; }
   template <class T> EMU_INLINE T name(unsigned mask, T value, int operand) {                 \
     return emu_bits<T>(emu_shuffle(mask, emu_bits<uint64_t>(value), kind, operand));          \
   }
-EMU_SHUFFLE(__shfl_sync, kIndex) EMU_SHUFFLE(__shfl_xor_sync, kXor)
+EMU_SHUFFLE(__shfl_sync, kIndex) EMU_SHUFFLE(__shfl_xor_sync, kXor) EMU_SHUFFLE(__shfl_up_sync, kUp)
 
 // One thread runs at a time, so any update is atomic.
 template <class T> __forceinline__ T atomicCAS(T* at, T expected, T value) {

@@ -217,6 +217,14 @@ void ptx_min_NaN_f32(Operand* o) {
   result(o[0]) = std::isunordered(real(o[1]), real(o[2])) ? NAN : std::fmin(real(o[1]), real(o[2]));
 }
 
+#define LOAD_SHARED(width)                                              \
+  void ptx_ld_shared_u##width(Operand* o) {                             \
+    const char* at = shared_pointer(o[1].bits);                         \
+    access(*self, at, width / 8, false);                                \
+    *static_cast<unsigned*>(o[0].target) = *reinterpret_cast<const uint##width##_t*>(at); \
+  }
+LOAD_SHARED(8) LOAD_SHARED(16) LOAD_SHARED(32)
+
 void ptx_cp_async_cg_shared_global(Operand* o) {
   const Copy copy{shared_pointer(o[0].bits), reinterpret_cast<const char*>(o[1].bits), unsigned(o[3].bits)};
   if (o[2].bits != 16 || copy.bytes > 16 || o[0].bits % 16 || o[1].bits % 16) fault("misaligned cp.async");

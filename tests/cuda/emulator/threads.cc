@@ -137,7 +137,8 @@ void __syncthreads() { pause(Thread::kBarrier); }
 void __syncwarp() { with_warp(warp_barrier, nullptr); }
 
 uint64_t emu_shuffle(unsigned mask, uint64_t bits, Shuffle kind, int operand) {
-  const int source = (kind == kIndex ? operand : self->id ^ operand) % 32;
+  const int lane = self->id % 32;
+  const int source = kind == kIndex ? operand % 32 : kind == kXor ? lane ^ operand : lane < operand ? lane : lane - operand;
   Operand operands[] = {{}, {nullptr, bits}, {nullptr, uint64_t(source)}};
   with_warp(shuffle, operands, mask);
   return operands[0].bits;

@@ -1,11 +1,12 @@
 """What both attention kernels do alike: find a block's head, read it, mask its scores and store its result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from math import inf
 
+import numpy as np
 from tvm import tirx
 
 from sparsec.ops.attention import Attention, Heads
@@ -36,20 +37,26 @@ class Operand:
     def stage(
         self, into: Array, at: int, pitch: int, corner: tuple[Index, Index], shape: tuple[int, int], thread: Expr
     ) -> None:
-        """Copy (tokens, features) to shared memory. `await_staging` must follow."""
-        heads = self.heads
+        """Copy (tokens, features) to shared memory, in that array's type. `await_staging` must follow."""
+        heads, width = self.heads, 16 // np.dtype(into.dtype).itemsize
         offsets = (heads.features, heads.start, heads.step) if heads.layout == "tokens" else ()
-        if heads.rotated or any(size % 4 for size in (heads.size, *offsets)):
+        if heads.rotated or any(size % width for size in (heads.size, *offsets)):
             with device.loop(thread, shape[0] * shape[1], THREADS) as item:
                 token, feature = split(item, shape[1])
-                into[at + token * pitch + feature] = self.read(corner[0] + token, corner[1] + feature)
+                into.store_floats(at + token * pitch + feature, [self.read(corner[0] + token, corner[1] + feature)])
             return
-        with device.loop(thread, shape[0] * shape[1] // 4, THREADS) as item:
-            token, chunk = split(item, shape[1] // 4)
-            present = tir.let(self._holds(corner[0] + token, corner[1] + chunk * 4))
-            source = tirx.Select(present, self._start(corner[0] + token) + (corner[1] + chunk * 4), wide(0))
-            to = into.address(at + token * pitch + chunk * 4)
-            device.call("sparsec_copy", to, self.array.address(source), tirx.Select(present, 16, 0))
+        with device.loop(thread, shape[0] * shape[1] // width, THREADS) as item:
+            token, chunk = split(item, shape[1] // width)
+            present = tir.let(self._holds(corner[0] + token, corner[1] + chunk * width))
+            source = tirx.Select(present, self._start(corner[0] + token) + (corner[1] + chunk * width), wide(0))
+            to = tir.let(at + token * pitch + chunk * width)
+            if into.dtype == self.array.dtype:
+                size = tirx.Select(present, 16, 0)
+                device.call("sparsec_copy", into.shared_address(to), self.array.address(source), size)
+            else:
+                into.store_floats(
+                    to, [tirx.Select(present, each, real(0)) for each in self.array.floats(source, width)]
+                )
 
     def _holds(self, token: Expr, feature: Expr) -> Expr:
         return tirx.all(token < self.tokens, feature < self.heads.size)
@@ -64,10 +71,10 @@ class Operand:
     def _rotated(self, token: Expr, feature: Expr) -> Expr:
         heads, row, start = self.heads, wide(self.batch) * self.tokens + token, self._start(token)
         if not heads.rotated:
-            return self.array[start + feature]
+            return self.array.floats(start + feature)[0]
         (cos, sin), half = (table[row * heads.size + feature] for table in self.tables), heads.size // 2
-        partner = self.array[start + tirx.Select(feature < half, feature + half, feature - half)]
-        return self.array[start + feature] * cos + tirx.Select(feature < half, -sin, sin) * partner
+        (partner,) = self.array.floats(start + tirx.Select(feature < half, feature + half, feature - half))
+        return self.array.floats(start + feature)[0] * cos + tirx.Select(feature < half, -sin, sin) * partner
 
 
 def await_staging() -> None:
@@ -77,9 +84,11 @@ def await_staging() -> None:
 
 
 class Arguments:
-    def __init__(self, function: tir.Function, spec: Attention) -> None:
+    def __init__(self, function: tir.Function, spec: Attention, dtypes: Sequence[str]) -> None:
         self.spec = spec
-        self._arrays = [device.argument(function, name) for name in ("query", "key", "value")]
+        self._arrays = [
+            device.argument(function, *each) for each in zip(("query", "key", "value"), dtypes[:3], strict=True)
+        ]
         self._tables = [
             tuple(device.argument(function, name) for name in ("cos", "sin") if heads.rotated)
             for heads in spec.operands
@@ -87,7 +96,7 @@ class Arguments:
         self.mask = device.argument(function, "mask") if spec.masked else None
         self._batches, self.queries, self._keys = (narrow(function.integer(n)) for n in ("batches", "queries", "keys"))
         self.mask_shape = [narrow(function.integer("mask_size")) for _ in range(3 * spec.masked)]
-        self.result = device.argument(function, "result")
+        self.result = device.argument(function, "result", dtypes[3])
 
     @contextmanager
     def launch(self, tile: int) -> Iterator[tuple["Head", Expr, Expr]]:
@@ -127,12 +136,14 @@ class Head:
 
         return device.guarded(key < self.key.tokens, masked, -inf)
 
-    def store(self, token: Expr, feature: Expr, total: Expr, mass: Expr) -> None:
+    def store(self, token: Expr, feature: Expr, totals: Sequence[Expr], mass: Expr) -> None:
+        """Of consecutive features."""
         query, size = self.query, self.value.heads.size
         is_zero = tirx.Not(mass > real(0)) if self.arguments.spec.zero_nan else self.key.tokens == 0
         with tir.when(tirx.all(token < query.tokens, feature < size)):
             start = ((wide(query.batch) * query.tokens + token) * query.heads.count + query.head) * size
-            self.arguments.result[start + feature] = tirx.Select(is_zero, real(0), total / mass)
+            values = [tirx.Select(is_zero, real(0), total / mass) for total in totals]
+            self.arguments.result.store_floats(start + feature, values)
 
 
 class Softmax:

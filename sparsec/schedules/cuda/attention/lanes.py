@@ -75,7 +75,7 @@ class _Block:
             mass = self._softmax.mass(own)
             with unrolled(self._features) as feature:
                 total = self._sums[own * self._features + feature]
-                self._head.store(self._token(own), feature * WARP + self._lane, total, mass)
+                self._head.store(self._token(own), feature * WARP + self._lane, [total], mass)
 
     def _token(self, own: Expr) -> Expr:
         return self._first + self._warp * _OWN + own

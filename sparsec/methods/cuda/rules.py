@@ -1,0 +1,34 @@
+"""Chains and attention on a GPU."""
+
+from typing import cast
+
+from sparsec import ir
+from sparsec.epilogues.step import step_constants
+from sparsec.ops import Chain
+from sparsec.ops.attention import Attention
+from sparsec.passes.graph import Var
+from sparsec.passes.lower.kernel_calls import bind_kernel
+from sparsec.passes.lower.operators import Lowering
+from sparsec.passes.shapes import tokens_of
+from sparsec.schedules.cuda.attention import attention_function
+from sparsec.schedules.cuda.chain import chain_function
+
+
+def lower_chain(lowering: Lowering, var: Var) -> None:
+    graph = lowering.graph
+    if chain := graph.spec(var, Chain):
+        tensors, constants = graph.arguments(var), map(ir.constant, step_constants(chain.epilogue))
+        dtypes = [ir.dtype_of(tensor) for tensor in tensors]
+        function = chain_function(chain.epilogue, cast(int, ir.shape_of(var)[-1]), dtypes, ir.dtype_of(var))
+        bind_kernel(graph, var, function, [*tensors, *constants, tokens_of(var)])
+
+
+def lower_attention(lowering: Lowering, var: Var) -> None:
+    graph = lowering.graph
+    if spec := graph.spec(var, Attention):
+        arguments = graph.arguments(var)
+        queries, keys = (ir.shape_of(arguments[at])[-2] for at in (0, 1))
+        dtypes = tuple(ir.dtype_of(tensor) for tensor in (*arguments[:3], var))
+        function = attention_function(spec, lowering.options.precision < 32, dtypes)
+        mask_sizes = ir.shape_of(arguments[-1])[:3] if spec.masked else []
+        bind_kernel(graph, var, function, [*arguments, ir.shape_of(var)[0], queries, keys, *mask_sizes])
