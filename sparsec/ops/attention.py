@@ -21,7 +21,8 @@ class Heads:
     features: int = 0
     start: int = 0
     step: int = 0
-    rotated: bool = False  # read as x * cos + concat(-second half, first half) * sin
+    rotated: int = 0  # so many first features are read as x * cos + concat(-second half, first half) * sin
+    interleaved: bool = False  # the pairs that are rotated are neighbours, and not a half apart
     stored: str = "float32"  # a cache may be float16
 
 
@@ -29,9 +30,12 @@ class Heads:
 class Attention:
     """softmax(scale * query keyᵀ + mask) value, as [batch, queries, heads * value size].
 
-    The arguments are the query, key and value; then cos and sin, as [batch, tokens, size], for each that is
+    The arguments are the query, key and value; then cos and sin, as [batch, tokens, rotated], for each that is
     rotated; then the mask, [batch or 1, heads or 1, queries or 1, keys]. With fewer key or value heads, neighbouring
     query heads share one.
+
+    A packed batch is one sequence, with the kept tokens of all. Before its mask, which is still that of the padded
+    batch, come each sequence's offset among those tokens, and each token's row in the padded batch.
     """
 
     query: Heads
@@ -41,6 +45,8 @@ class Attention:
     masked: bool
     zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
     grids: ScoreQuantisation = field(default_factory=ScoreQuantisation)
+    cap: float = 0.0  # if not zero, the scaled scores s become cap * tanh(s / cap) before the mask is added
+    packed: bool = False
 
     @property
     def operands(self) -> tuple[Heads, Heads, Heads]:
@@ -53,8 +59,3 @@ class PlacedAttention:
 
     attention: Attention
     result: Heads
-
-
-@dataclass(frozen=True)
-class TileMask:
-    """An attention mask, in the order in which the kernel reads it. All layers share the result."""

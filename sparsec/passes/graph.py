@@ -1,7 +1,7 @@
 """An editable view of a Relax block, with producers and users, for passes that match several operators at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeAlias
 
 import tvm
@@ -92,6 +92,11 @@ class Graph:
             source = old.pop()
             if source in self._values and source not in self._casts and self.is_read_only_by(source, ()):
                 old += self._unbind(source)
+
+    def postpone(self, variables: Collection[Var]) -> None:
+        """Bind these after all the others, none of which may need them."""
+        self._order = sorted(self, key=lambda var: var in variables)
+        self._before.clear()
 
     def add_kernel(self, function: tirx.PrimFunc) -> str:
         """Put it in the module with all that it invokes, and return its symbol."""

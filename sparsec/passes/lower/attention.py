@@ -1,34 +1,35 @@
 """Turn attention, and the tiling of its mask, into calls of their kernels."""
 
-import math
-
 import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.hardware import Cpu
-from sparsec.ops.attention import PlacedAttention, TileMask
+from sparsec.ir import Size
+from sparsec.ops.attention import PlacedAttention
 from sparsec.ops.cache import Room
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.lower.kernel_calls import bind_kernel
+from sparsec.passes.lower.kernel_calls import Arguments, bind_kernel, kernel_call
 from sparsec.passes.shapes import float_tensor, simplified
 from sparsec.schedules.cpu.attention import attention_kernel
-from sparsec.schedules.cpu.attention.chunk import chunk_width
-from sparsec.schedules.cpu.attention.mask import tile_mask_kernel
+from sparsec.schedules.cpu.attention.mask import list_size, tile_mask_kernel
+from sparsec.schedules.cpu.attention.products import chunk_width
 
 
 def lower_attention(cpu: Cpu) -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
-        tiled: dict[relax.Expr, Var] = {}  # layers share their mask
+        tiled: dict[tuple[object, ...], Arguments] = {}  # layers share their mask
         for var in graph:
             if placed := graph.spec(var, PlacedAttention):
-                arguments = graph.arguments(var)
-                if placed.attention.masked:
-                    mask = arguments.pop()
-                    if mask not in tiled:
-                        tiled[mask] = _tile(graph, mask, chunk_width(cpu), var)
-                    arguments += [tiled[mask], *ir.shape_of(tiled[mask])[:3], mask, *ir.shape_of(mask)[:3]]
-                for heads, tensor in zip(placed.attention.operands, arguments[3:6], strict=True):
+                spec, arguments = placed.attention, graph.arguments(var)
+                if spec.masked:
+                    mask, packing = arguments.pop(), [arguments.pop() for _ in range(2 * spec.packed)][::-1]
+                    skips = not spec.grids.masked  # a grid's lowest value does not hide a key
+                    if (key := (mask, skips, *packing)) not in tiled:
+                        tiled[key] = _tile(graph, mask, packing, skips, chunk_width(cpu), var)
+                    arguments += [*tiled[key], *(packing[:1] or [mask, *ir.shape_of(mask)[:3]])]
+                    arguments[0] = _sequences(packing[0]) if packing else arguments[0]
+                for heads, tensor in zip(spec.operands, arguments[3:6], strict=True):
                     if heads.layout == "cache":
                         arguments.append(graph.emit(ir.call(Room(), [tensor], relax.ShapeType(ndim=1)), var))
                 bind_kernel(graph, var, attention_kernel(placed, cpu), arguments)
@@ -36,9 +37,16 @@ def lower_attention(cpu: Cpu) -> tvm.transform.Pass:
     return graph_pass("LowerAttention", rewrite)
 
 
-def _tile(graph: Graph, mask: relax.Expr, width: int, before: Var) -> Var:
-    *leading, queries, keys = ir.shape_of(mask)
-    tiles = float_tensor(*leading, simplified((queries + width - 1) // width), simplified(keys + 1), width)
-    var = graph.emit(ir.call(TileMask(), [mask], tiles), before)
-    bind_kernel(graph, var, tile_mask_kernel(width), [simplified(math.prod(leading)), queries, keys, mask])
-    return var
+def _sequences(offsets: relax.Expr) -> Size:
+    return simplified(ir.shape_of(offsets)[0] - 1)
+
+
+def _tile(graph: Graph, mask: relax.Expr, packing: list[relax.Expr], skips: bool, width: int, before: Var) -> Arguments:
+    """The arguments that `TiledMask` declares."""
+    sequences, heads, queries, keys = ir.shape_of(mask)
+    grid = [_sequences(packing[0]) if packing else sequences, heads, simplified((queries + width - 1) // width)]
+    types = [float_tensor(*grid, keys, width), relax.TensorType([*grid, simplified(list_size(keys))], "int64")]
+    arguments = [*grid[:2], queries, keys, mask, *([sequences, *packing] if packing else [])]
+    call = kernel_call(graph, tile_mask_kernel(width, skips, bool(packing)), arguments, relax.TupleType(types))
+    both = graph.emit(call, before)
+    return [*(graph.emit(relax.TupleGetItem(both, at), before) for at in range(2)), *grid, keys]

@@ -120,9 +120,87 @@ def test_rotary_with_grouped_heads(by_halves, count):
     q, k = (rotate(g, x, cos, sin, by_halves) for x in (q, k))
     model = finish(g, attend(g, q, repeat_heads(g, k, count), repeat_heads(g, v, count)))
     (spec,) = fused(model)
-    assert [(heads.count, heads.rotated) for heads in spec.operands] == [(HEADS, True), (count, True), (count, False)]
+    assert [(heads.count, heads.rotated) for heads in spec.operands] == [(HEADS, SIZE), (count, SIZE), (count, 0)]
     tables = {"cos": lambda _, t: normal(t, width), "sin": lambda b, t: normal(b, 1, t, width)}
     assert_matches_onnxruntime(model, *tokens((1, 1), (3, 23), (1, 90), **tables))
+
+
+def rotate_neighbours(g, x, cos, sin, width, stacked):
+    """As GPT-J does, or with the pairs stacked, as the first Llama did."""
+
+    def woven(first, second):
+        pairs = g.op("Concat", g.op("Unsqueeze", first, [4]), g.op("Unsqueeze", second, [4]), axis=4)
+        return g.op("Reshape", pairs, [0, 0, 0, width])
+
+    if not stacked:
+        even, odd = (g.op("Slice", x, [start], [width], [3], [2]) for start in (0, 1))
+        return g.op("Add", g.op("Mul", x, cos), g.op("Mul", woven(g.op("Neg", odd), even), sin))
+    even, odd = (g.op("Gather", g.op("Reshape", x, [0, 0, 0, width // 2, 2]), at, axis=4) for at in (0, 1))
+    real = g.op("Sub", g.op("Mul", even, cos), g.op("Mul", odd, sin))
+    return woven(real, g.op("Add", g.op("Mul", even, sin), g.op("Mul", odd, cos)))
+
+
+@pytest.mark.parametrize(
+    ("style", "width", "heads_first"),
+    [("halves", 4, True), ("neighbours", SIZE, True), ("neighbours", 6, False), ("stacked", SIZE, False)],
+)
+def test_partial_and_interleaved_rotary(style, width, heads_first):
+    g, entries = Graph(), width // (1 + (style == "stacked"))
+    packed = g.op("Reshape", g.linear(g.input("x", ["b", "t", FEATURES]), FEATURES, 3 * FEATURES), [0, 0, HEADS, -1])
+    packed = g.op("Transpose", packed, perm=(0, 2, 1, 3)) if heads_first else packed
+    q, k, v = g.op("Split", packed, axis=3, num_outputs=3, outputs=3)
+    middle = [] if heads_first else [1]
+    cos, sin = (g.input(name, ["t", *middle, entries]) for name in ("cos", "sin"))
+
+    def embed(x):
+        first, rest = g.op("Slice", x, [0], [width], [3]), g.op("Slice", x, [width], [SIZE], [3])
+        if style == "halves":
+            first = rotate(g, first, cos, sin, by_halves=False)
+        else:
+            first = rotate_neighbours(g, first, cos, sin, width, style == "stacked")
+        return g.op("Concat", first, rest, axis=3) if width < SIZE else first
+
+    operands = [x if heads_first else g.op("Transpose", x, perm=(0, 2, 1, 3)) for x in (embed(q), embed(k), v)]
+    model = finish(g, attend(g, *operands))
+    (spec,) = fused(model)
+    assert [(h.layout, h.rotated, h.interleaved) for h in spec.operands[:2]] == [
+        ("tokens", width, style != "halves")
+    ] * 2
+    tables = dict.fromkeys(("cos", "sin"), lambda _, t: normal(t, *middle, entries))
+    assert_matches_onnxruntime(model, *tokens((1, 1), (3, 23), (1, 70), **tables))
+
+
+def test_capped_scores():
+    g = Graph()
+    q, k, v = (g.input(name, [2, HEADS, length, SIZE]) for name, length in zip("qkv", ("t", "n", "n"), strict=True))
+    mask = g.input("mask", ["t", "n"])
+    model = g.model(
+        attend(g, q, k, v, lambda s: g.op("Add", g.op("Mul", g.op("Tanh", g.op("Div", s, 2.0)), 4.0), mask))
+    )
+    assert [(spec.scale, spec.cap) for spec in fused(model)] == [(0.5, 4.0)]
+    feeds = [
+        {"q": 3 * normal(2, HEADS, t, SIZE), "k": normal(2, HEADS, n, SIZE), "v": normal(2, HEADS, n, SIZE)}
+        | {"mask": np.where(np.tri(t, n, n - t, bool), normal(t, n), LOWEST)}
+        for t, n in ((1, 37), (30, 45))
+    ]
+    assert_matches_onnxruntime(model, *feeds)
+
+
+def test_keys_that_a_window_or_blocks_hide_are_never_read():
+    g, length = Graph(), 300
+    q, k, v = (g.input(name, [1, 2, "t", SIZE]) for name in "qkv")
+    model = g.model(attend(g, q, k, v, lambda scores: g.op("Add", scores, g.input("mask", ["t", "t"]))))
+    at, feed = np.arange(length), {name: normal(1, 2, length, SIZE) for name in "qkv"}
+    behind = at[:, None] - at
+    patterns = [(behind >= 0) & (behind < 20), (abs(behind) < 9) | (at < 2), at[:, None] // 50 == at // 50]
+    feeds = [feed | {"mask": np.where(seen, 0, LOWEST).astype(np.float32)} for seen in patterns]
+    scattered = feed | {"mask": np.where(RNG.random(length) < 0.15, normal(length, length), LOWEST)}
+    module = assert_matches_onnxruntime(model, *feeds, scattered)
+    for one in feeds:  # a value that was read would spread its NaN, even with no weight
+        (result,) = module.run(None, one | {"v": np.where(at[:, None] == 140, np.nan, one["v"])})
+        assert np.isnan(result[0, 0, 140]).all()
+        assert not np.isnan(result[:, :, :64]).any()
+        assert not np.isnan(result[:, :, 256:]).any()
 
 
 def test_a_cache_is_read_in_place():
@@ -186,15 +264,17 @@ def test_the_sequence_axis_first():
     assert_matches_onnxruntime(model, {"x": normal(9, 3, FEATURES)})
 
 
-@pytest.mark.parametrize("obstacle", ["weights are an output", "softmax of another axis", "a mild filler", "a cap"])
+@pytest.mark.parametrize(
+    "obstacle", ["weights are an output", "softmax of another axis", "a mild filler", "a late cap"]
+)
 def test_what_is_not_attention_is_left_alone(obstacle):
     g = Graph()
     q, k, v = projected(g)
     scores = g.op("MatMul", q, g.op("Transpose", k, perm=(0, 1, 3, 2)))
     if obstacle == "a mild filler":
         scores = g.op("Where", causal(1, 6), scores, -3.0)
-    elif obstacle == "a cap":
-        scores = g.op("Tanh", scores)
+    elif obstacle == "a late cap":
+        scores = g.op("Tanh", g.op("Add", scores, g.random(6, 6)))
     weights = g.op("Softmax", scores, axis=2 if obstacle == "softmax of another axis" else 3)
     model = finish(g, g.op("MatMul", weights, v), *[weights] * (obstacle == "weights are an output"))
     assert not fused(model)

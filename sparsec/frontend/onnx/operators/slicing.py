@@ -61,6 +61,10 @@ def cut(graph: Graph, value: Value, starts: Sequence[Size], lengths: Sequence[Si
         ends = [graph.facts.simplify(starts[axis] + lengths[axis]) for axis in axes]
         part = relax.op.strided_slice(tensor, axes, begins, ends, [1] * len(axes), assume_inbound=True)
         return graph.conform(graph.emit(part), lengths)
+    spans = [(axis, starts[axis], lengths[axis], steps[axis], shape[axis]) for axis in axes]
+    if all(isinstance(size, int) for span in spans for size in span) and all(min(span[2:]) > 0 for span in spans):
+        limits = [(axis, start, start + (length - 1) * step + 1, step) for axis, start, length, step, _ in spans]
+        return graph.conform(graph.emit(relax.op.strided_slice(tensor, *map(list, zip(*limits, strict=True)))), lengths)
 
     def element(index: list[tirx.Expr], source: te.Tensor, starts: list[Size], steps: list[Size]) -> tirx.Expr:
         return source(*(start + at * step for at, start, step in zip(index, starts, steps, strict=True)))

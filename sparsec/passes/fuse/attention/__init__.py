@@ -17,20 +17,22 @@ from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size, simplified
 
 
-def fuse_attention(can_round: bool = True) -> tvm.transform.Pass:
+def fuse_attention(complete: bool = True) -> tvm.transform.Pass:
+    """Only a complete kernel rounds or caps its scores, and rotates parts of heads or neighbouring features."""
+
     def rewrite(graph: Graph) -> None:
         tracer = Tracer(graph)
         for var in graph:
             if graph.operator(var) == "nn.softmax" and is_float_tensor(var) and var.ty.ndim >= 2:
-                _fuse(graph, tracer, var, can_round)
+                _fuse(graph, tracer, var, complete)
 
     return graph_pass("FuseAttention", rewrite)
 
 
-def _fuse(graph: Graph, tracer: Tracer, softmax: Var, can_round: bool) -> None:
+def _fuse(graph: Graph, tracer: Tracer, softmax: Var, complete: bool) -> None:
     scores, use = find_scores(graph, softmax), weighted_sum(graph, softmax)
     parted = scores and use and split_roundings(graph, scores, softmax, use[0])
-    if not use or not parted or (parted[1] and not can_round):
+    if not use or not parted or ((parted[1] or parted[0].cap) and not complete):
         return
     (product, zero_nan), (scores, grids) = use, parted
     (query, key), value = graph.arguments(scores.product), graph.arguments(product)[1]
@@ -47,7 +49,7 @@ def _fuse(graph: Graph, tracer: Tracer, softmax: Var, can_round: bool) -> None:
         return
     joined = _joined_heads(graph, tracer, product, batch, heads)
     place = product if joined is None else joined
-    reader = OperandReader(graph, tracer, batch, heads, place)
+    reader = OperandReader(graph, tracer, batch, heads, place, complete)
     operands = [
         reader.read(query, shape_of(scores.product)[:-2], is_query=True),
         reader.read(key, shape_of(scores.product)[:-2], is_key=True),
@@ -55,7 +57,8 @@ def _fuse(graph: Graph, tracer: Tracer, softmax: Var, can_round: bool) -> None:
     ]
     mask = build_mask(graph, scores, batch, heads, place)
     scale = scores.scale * math.prod(operand.factor for operand in operands)
-    spec = Attention(operands[0].heads, operands[1].heads, operands[2].heads, scale, mask is not None, zero_nan, grids)
+    query_heads, key_heads, value_heads = (operand.heads for operand in operands)
+    spec = Attention(query_heads, key_heads, value_heads, scale, mask is not None, zero_nan, grids, scores.cap)
     arguments = [operand.tensor for operand in operands] + [table for operand in operands for table in operand.tables]
     arguments += [] if mask is None else [mask]
     result = graph.emit(ir.call(spec, arguments, relax.TensorType([batch, queries, heads * size], "float32")), place)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 from tvm import relax
@@ -30,6 +31,7 @@ class OperandReader:
     batch: Size
     heads: int
     place: Var  # new operators go before it
+    rotates_parts: bool  # whether the kernel takes partial and interleaved rotary embeddings
 
     def read(
         self, tensor: relax.Expr, leading: Sequence[Size], is_query: bool = False, is_key: bool = False
@@ -51,8 +53,10 @@ class OperandReader:
         if not found:
             return self._copied(tensor, leading, tokens, size, is_key)
         origin, heads = found
-        if (is_query or is_key) and self._only_attention_reads(origin.tensor, origins):
-            if rotated := self._before_rotation(origin, heads, samples, tokens, is_query):
+        # A key that also goes into the cache is rotated there anyway.
+        private = takewhile(lambda step: self.graph.only_user(step.tensor) is not None, origins)
+        for step in private if is_query or is_key else ():
+            if rotated := self._before_rotation(step, heads, samples, tokens, is_query):
                 return rotated
         return self._operand(origin, heads, tokens)
 
@@ -85,23 +89,32 @@ class OperandReader:
         expected = ((b * count + h * count // self.heads) * self.tracer.measure([tokens])[0] + t) * size + d
         return Heads("heads", count, size) if self.heads % count == 0 and (origin.places == expected).all() else None
 
-    def _only_attention_reads(self, tensor: relax.Expr, origins: Sequence[Origin]) -> bool:
-        """A key that also goes into the cache is rotated there anyway."""
-        way = next(origins[: at + 1] for at, origin in enumerate(origins) if origin.tensor.same_as(tensor))
-        return all(self.graph.only_user(origin.tensor) is not None for origin in way)
-
     def _before_rotation(
         self, origin: Origin, heads: Heads, samples: np.ndarray, tokens: Size, is_query: bool
     ) -> Operand | None:
-        rotation = find_rotation(self.graph, origin.tensor)
-        if not rotation or not same_shape(shape_of(origin.tensor), [self.batch, heads.count, tokens, heads.size]):
+        head_axis = self._head_axis(origin, heads, samples, tokens)
+        rotation = find_rotation(self.graph, origin.tensor, head_axis) if head_axis else None
+        if not rotation or not (self.rotates_parts or (rotation.width == heads.size and not rotation.interleaved)):
             return None
-        origins = list(self.tracer.sources(rotation.source, origin.places, origin.factor))
+        row, feature = np.divmod(origin.places, heads.size)
+        places = row * math.prod(shape_of(rotation.source)[3:]) + rotation.start + feature
+        origins = list(self.tracer.sources(rotation.source, places, origin.factor))
         found = self._furthest(origins, samples, tokens, heads.size, is_query)
         if not found:
             return None
-        operand = self._operand(found[0], replace(found[1], rotated=True), tokens)
-        return replace(operand, tables=rotation.tables(self.graph, self.place))
+        rotated = replace(found[1], rotated=rotation.width, interleaved=rotation.interleaved)
+        tables = rotation.tables(self.graph, head_axis, self.batch, tokens, self.place)
+        return replace(self._operand(found[0], rotated, tokens), tables=tables)
+
+    def _head_axis(self, origin: Origin, heads: Heads, samples: np.ndarray, tokens: Size) -> int:
+        """1 or 2 if the tensor has an axis for each of the batch, heads, tokens and features, and otherwise 0."""
+        (b, h, t, d), shape = samples, shape_of(origin.tensor)
+        for axis, order in ((1, 1), (2, -1)):
+            if same_shape(shape, [self.batch, *[heads.count, tokens][::order], heads.size]):
+                at = [b, *[h * heads.count // self.heads, t][::order], d]
+                if (origin.places == np.ravel_multi_index(at, self.tracer.measure(shape))).all():
+                    return axis
+        return 0
 
     def _operand(self, origin: Origin, heads: Heads, tokens: Size) -> Operand:
         shape = [tokens, heads.features] if heads.layout == "tokens" else [heads.count, tokens, heads.size]

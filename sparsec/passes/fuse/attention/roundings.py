@@ -12,7 +12,7 @@ def split_roundings(
     graph: Graph, scores: Scores, softmax: Var, product: Var
 ) -> tuple[Scores, ScoreQuantisation] | None:
     """The other steps, and the grids. None if scores are rounded between two masks, which the kernel has as one."""
-    masks = [at for at, step in enumerate(scores.steps) if step.kind not in ("scale", "round")]
+    masks = [at for at, step in enumerate(scores.steps) if step.kind not in ("scale", "round", "cap")]
     before: list[Quantisation] = []
     after: list[Quantisation] = []
     for at, step in enumerate(scores.steps):

@@ -15,14 +15,14 @@ from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape
 
 _HIDES_SCORES = -1e9  # a key whose score is replaced by this gets no weight beside any other
 _ABSORBS_SCORES = -1e30  # to replace a score by this is the same as to add this to it
-_MOST_STEPS = 12
+_MOST_STEPS = 15
 
 
 @dataclass(frozen=True, eq=False)
 class MaskStep:
     """Applied in order to scores of zero, the steps give the mask."""
 
-    kind: str  # "add", "scale", "keep" (where the tensor is true), "drop", "floor" or "round"
+    kind: str  # "add", "scale", "keep" (where the tensor is true), "drop", "floor", "round" or "cap" (a tanh)
     shape: list[Size]  # of the scores here
     tensor: relax.Expr | None = None
     number: float = 0.0
@@ -37,6 +37,12 @@ class Scores:
     @property
     def scale(self) -> float:
         return math.prod(step.number for step in self.steps if step.kind == "scale")
+
+    @property
+    def cap(self) -> float:
+        """What the tanh is multiplied by, or zero if there is none."""
+        caps = [at for at, step in enumerate(self.steps) if step.kind == "cap"]
+        return replace(self, steps=self.steps[caps[0] :]).scale if caps else 0.0
 
 
 def find_scores(graph: Graph, softmax: Var) -> Scores | None:
@@ -106,7 +112,8 @@ def _walk_back(graph: Graph, var: relax.Expr, steps_left: int) -> Scores | None:
     for source, step in _readings(graph, var):
         if is_float_tensor(source) and same_shape(shape_of(source), shape_of(var)):
             if scores := _walk_back(graph, source, steps_left - 1):
-                return replace(scores, steps=(*scores.steps, step))
+                comes_too_late = step.kind == "cap" and any(other.kind != "scale" for other in scores.steps)
+                return None if comes_too_late else replace(scores, steps=(*scores.steps, step))
     return None
 
 
@@ -117,6 +124,8 @@ def _readings(graph: Graph, var: relax.Expr) -> list[tuple[relax.Expr, MaskStep]
         return [(scaling[0], MaskStep("scale", shape, number=scaling[1]))]
     if grid := _grid_of(graph, var):
         return [(graph.arguments(var)[0], MaskStep("round", shape, grid=grid))]
+    if operator == "tanh":
+        return [(graph.arguments(var)[0], MaskStep("cap", shape))]
     if operator not in ("add", "where", "maximum"):
         return []
     *condition, left, right = graph.arguments(var)

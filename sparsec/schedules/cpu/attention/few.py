@@ -16,9 +16,9 @@ from tvm import tirx
 
 from sparsec.hardware import Cpu
 from sparsec.ops.attention import Attention, Heads
-from sparsec.schedules.cpu.attention.chunk import weight_of
 from sparsec.schedules.cpu.attention.mask import UNSEEN, PlainMask
 from sparsec.schedules.cpu.attention.operands import Head, is_read_in_place
+from sparsec.schedules.cpu.attention.softmax import capped, weight_of
 from sparsec.schedules.cpu.few_tokens.lanes import join, per_line
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE
@@ -57,7 +57,7 @@ Locate = Callable[[Expr, Expr], Head]  # a head, from its sequence and the numbe
 
 
 def takes_few(spec: Attention, cpu: Cpu) -> bool:
-    return not spec.grids and all(
+    return not (spec.grids or spec.packed) and all(
         is_read_in_place(heads) and heads.size % cpu.lanes == 0 for heads in (spec.key, spec.value)
     )
 
@@ -92,7 +92,7 @@ def attend_few(
             for part in np.array_split(range(group), ceil_div(group, cpu.registers // _STREAMS - 1)):
                 head, token = let(leader + int(part[0])), let(sequence * queries + lane)
                 hidden, step = mask.rows(sequence, head, lane) if mask else (rows, 0)
-                routine = _block_routine(_Shape(len(part), spec.key, spec.value, bool(mask)), cpu)
+                routine = _block_routine(_Shape(len(part), spec.key, spec.value, bool(mask), spec.cap), cpu)
                 own = partial + ((token * blocks + number) * heads + head) * record
                 invoke(routine, rows + (token * heads + head) * depth, *where, hidden, step, first, end, keys, own)
 
@@ -112,6 +112,7 @@ class _Shape:
     key: Heads
     value: Heads
     masked: bool
+    cap: float
 
 
 @cache
@@ -143,7 +144,7 @@ def _block_routine(shape: _Shape, cpu: Cpu) -> tirx.PrimFunc:
                 found = _scores(shape, query, [key + token * key_stride for token in tokens], key_stride, cpu)
                 for head, score in zip(heads, found, strict=True):
                     added = join([masks[head][first + token] for token in tokens]) if masks else splat(0.0, _STREAMS)
-                    scores[head][step * _STREAMS] = score + added
+                    scores[head][step * _STREAMS] = capped(score, shape.cap) + added
             for head in heads:
                 with loop(count, steps * _STREAMS) as token:
                     scores[head][remainder(token, steps) * _STREAMS + divide(token, steps)] = splat(-math.inf, 1)
@@ -209,7 +210,7 @@ def _exponentiate(scores: Pointer, count: Expr, extra: Pointer, lanes: int) -> N
         largest.set(tirx.max(scores.load(at, lanes), largest.get()))
     top = _across(largest.get(), tirx.max)
     with loop(0, count, lanes) as at:
-        weight = weight_of(scores.load(at, lanes), splat(top, lanes), lanes)
+        weight = weight_of(scores.load(at, lanes), splat(top, lanes))
         scores[at] = weight
         total.add(weight)
     extra[0], extra[1] = top, _across(total.get(), operator.add)
@@ -248,7 +249,7 @@ def _merge_routine(size: int, zero_nan: bool, cpu: Cpu) -> tirx.PrimFunc:
             sums[at] = splat(0.0, cpu.lanes)
         with loop(blocks) as block:
             record = records + block * stride
-            share = weight_of(record[size], top.get(), 1)
+            share = weight_of(record[size], top.get())
             total.add(share * record[size + 1])
             with loop(0, size, cpu.lanes) as at:
                 sums[at] = sums.load(at, cpu.lanes) + splat(share, cpu.lanes) * record.load(at, cpu.lanes)

@@ -1,10 +1,14 @@
 """Attention masks in tiles: [batch][head][chunk of queries][key][query], each of the first three possibly 1.
 
-A tile's extra last row says how many keys its queries can see. The kernel skips the rest, which are most of the
-padding of a batch, and half of a causal mask.
+A tile keeps only the runs of keys that some of its queries can see, and a list of those runs. The kernel skips the
+rest: padding, half of a causal mask, and all that lies outside a window or between blocks.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from tvm import tirx
 
@@ -12,6 +16,7 @@ from sparsec.schedules.cpu.panel_edges import transpose_routine
 from sparsec.schedules.tir import (
     Expr,
     Function,
+    Index,
     Pointer,
     Register,
     ceil_div,
@@ -19,10 +24,12 @@ from sparsec.schedules.tir import (
     function,
     index,
     invoke,
+    lanes_of,
     let,
     loop,
     parallel,
     remainder,
+    scratch,
     smaller,
     splat,
     when,
@@ -30,22 +37,54 @@ from sparsec.schedules.tir import (
 
 UNSEEN = 1e8  # so far below a query's highest mask value, no score gives a key any weight
 
+_SHORTEST_GAP = 8  # fewer hidden keys are not worth a new run
+_RUNS, _KEYS, _ADDS, _HEADER = range(4)  # a list's first words. Each run's first key and length follow
+
+
+def list_size(keys: Any) -> Any:
+    """Of a tile's list of runs."""
+    return _HEADER + 2 * (keys // (_SHORTEST_GAP + 1) + 1)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The keys that a chunk of queries attends to."""
+
+    keys: Expr
+    values: Pointer | None = None  # the mask of those keys alone
+    adds: Index = 0  # whether any of those values is not zero
+    listed: Pointer | None = None
+
+    @contextmanager
+    def runs(self) -> Iterator[tuple[Index, Expr, Index]]:
+        """Each one's first key, its length, and the length of those before it."""
+        if not self.listed:
+            yield 0, self.keys, 0
+            return
+        done = Register(index(0))
+        with loop(let(self.listed[_RUNS])) as run:
+            length = let(self.listed[_HEADER + 2 * run + 1])
+            yield let(self.listed[_HEADER + 2 * run]), length, let(done.get())
+            done.add(length)
+
 
 class TiledMask:
-    """Declares a kernel's arguments: the tiles, then the sizes of their first three axes."""
+    """Declares a kernel's arguments: the tiles, their lists, and the sizes of the tiles' first four axes."""
 
-    def __init__(self, f: Function, keys: Expr, width: int) -> None:
-        self._tiles = f.pointer("mask")
+    def __init__(self, f: Function, width: int) -> None:
+        self._tiles, self._lists = f.pointer("mask"), f.pointer("mask_runs", "int64")
         self._sizes = [f.integer(f"mask_{axis}") for axis in ("batch", "heads", "chunks")]
-        self._keys, self._width = keys, width
+        self._keys, self._width = f.integer("mask_keys"), width
 
-    def tile(self, sequence: Expr, head: Expr, chunk: Expr) -> tuple[Pointer, Expr]:
-        """With the number of keys that count."""
+    def tile(self, sequence: Expr, head: Expr, chunk: Expr) -> Tile:
         number = index(0)
         for at, size in zip((sequence, head, chunk), self._sizes, strict=True):
             number = number * size + smaller(at, size - 1)
-        tile = self._tiles + let(number * (self._keys + 1) * self._width)
-        return tile, let(index(tirx.reinterpret("int32", tile[self._keys * self._width])))
+        values, listed = (
+            self._tiles + let(number * self._keys * self._width),
+            self._lists + let(number * list_size(self._keys)),
+        )
+        return Tile(let(listed[_KEYS]), values, let(listed[_ADDS]), listed)
 
 
 class PlainMask:
@@ -64,33 +103,78 @@ class PlainMask:
 
 
 @cache
-def tile_mask_kernel(width: int) -> tirx.PrimFunc:
-    """(matrices, queries, keys, mask, tiles). Lanes past the last query repeat it, so one query serves for all."""
-    with function("tile_mask", width) as f:
-        matrices, queries, keys = f.integer("matrices"), f.integer("queries"), f.integer("keys")
-        mask, tiles = f.pointer("mask"), f.pointer("tiles")
+def tile_mask_kernel(width: int, skips: bool, packed: bool) -> tirx.PrimFunc:
+    """(batch, heads, queries, keys, mask, tiles, lists). Lanes past the last query repeat it, so one can serve for all.
+
+    For a packed batch, the mask's own batch size, the offsets and the rows follow the mask, and a sequence's tiles are
+    those of its kept tokens.
+    """
+    with function("tile_mask", (width, skips, packed)) as f:
+        batch, heads, queries, keys = (f.integer(name) for name in ("batch", "heads", "queries", "keys"))
+        mask = f.pointer("mask")
+        if packed:
+            sequences, offsets, kept = f.integer("sequences"), f.pointer("offsets", "int64"), f.pointer("rows", "int64")
+        tiles, lists = f.pointer("tiles"), f.pointer("lists", "int64")
         chunks = let(ceil_div(queries, width))
-        with parallel(matrices * chunks) as task:
-            first = let(remainder(task, chunks) * width)
-            count = let(smaller(queries - first, width))
-            rows = mask + let((divide(task, chunks) * queries + first) * keys)
-            tile = tiles + let(task * (keys + 1) * width)
-            with when(count < width), loop(keys) as key:
-                tile[key * width] = splat(rows[(count - 1) * keys + key], width)
-            invoke(transpose_routine(), rows, keys, tile, width, count, keys)
-            tile[keys * width] = tirx.reinterpret("float32", _seen_keys(tile, keys, width).astype("int32"))
+        with parallel(batch * heads * chunks) as task:
+            matrix, first = let(divide(task, chunks)), let(remainder(task, chunks) * width)
+            tile, listed = tiles + let(task * keys * width), lists + let(task * list_size(keys))
+
+            def fill(rows: Pointer, count: Expr, length: Expr) -> None:
+                with when(count < width), loop(length) as key:
+                    tile[key * width] = splat(rows[(count - 1) * length + key], width)
+                invoke(transpose_routine(), rows, length, tile, width, count, length)
+                _list_runs(tile, length, width, listed, skips)
+
+            if not packed:
+                fill(mask + let((matrix * queries + first) * keys), let(smaller(queries - first, width)), keys)
+            else:
+                sequence = let(divide(matrix, heads))
+                places, length = kept + let(offsets[sequence]), let(offsets[sequence + 1] - offsets[sequence])
+                count = let(smaller(smaller(queries, length) - first, width))
+                own = let(smaller(sequence, sequences - 1) * heads + remainder(matrix, heads))
+                with when(count > 0):
+                    rows = scratch(count * length)
+                    with loop(count) as lane:
+                        query = smaller(places[first + lane] - sequence * keys, queries - 1)
+                        row = mask + let((own * queries + query - sequence) * keys)
+                        with loop(length) as key:
+                            rows[lane * length + key] = row[places[key]]
+                    fill(rows, count, length)
     return f.built
 
 
-def _seen_keys(tile: Pointer, keys: Expr, width: int) -> Expr:
-    """One more than the last key that any query sees. The comparison lets a NaN, or a row of -inf, be seen."""
-    highest, ends = Register(splat(float("-inf"), width)), Register(splat(tirx.const(0, "int32"), width))
+def _list_runs(tile: Pointer, keys: Expr, width: int, listed: Pointer, skips: bool) -> None:
+    """Moves the rows of the keys that are kept to the front. The comparison lets a NaN, or a row of -inf, be seen."""
+    lanes = width & -width  # a power of two, which LLVM keeps in registers
+    places = range(0, width, lanes)
+    highest, sizes = [Register(splat(float("-inf"), lanes)) for _ in places], Register(splat(0.0, lanes))
     with loop(keys) as key:
-        highest.set(tirx.max(tile.load(key * width, width), highest.get()))
+        for at, top in zip(places, highest, strict=True):
+            top.set(tirx.max(tile.load(key * width + at, lanes), top.get()))
+    runs, end, kept = Register(index(0)), Register(index(-_SHORTEST_GAP)), Register(index(0))
     with loop(keys) as key:
-        unseen = highest.get() - tile.load(key * width, width) > splat(UNSEEN, width)
-        ends.set(tirx.Select(unseen, ends.get(), splat((key + 1).astype("int32"), width)))
-    last, seen = let(ends.get()), Register(tirx.const(0, "int32"))
-    for lane in range(width):
-        seen.set(tirx.max(seen.get(), tirx.Shuffle([last], [lane])))
-    return seen.get()
+        seen, limit = splat(0.0, lanes), splat(UNSEEN if skips else float("inf"), lanes)
+        for at, top in zip(places, highest, strict=True):
+            seen = tirx.Select(top.get() - tile.load(key * width + at, lanes) > limit, seen, splat(1.0, lanes))
+        with when(_any(seen)):
+            with when(key - end.get() >= _SHORTEST_GAP):
+                listed[_HEADER + 2 * runs.get()] = key
+                runs.add(index(1))
+                end.set(key)
+            with loop(let(end.get()), key + 1) as moved:
+                for at in places:
+                    tile[kept.get() * width + at] = values = let(tile.load(moved * width + at, lanes))
+                    sizes.add(tirx.abs(values))
+                kept.add(index(1))
+            end.set(key + 1)
+            listed[_HEADER + 2 * runs.get() - 1] = key + 1 - listed[_HEADER + 2 * runs.get() - 2]
+    listed[_RUNS], listed[_KEYS], listed[_ADDS] = runs.get(), kept.get(), index(_any(sizes.get()))
+
+
+def _any(vector: Expr) -> Expr:
+    """Whether a lane is not zero. None is negative."""
+    while half := lanes_of(vector) // 2:
+        vector = let(vector)
+        vector = tirx.Shuffle([vector], list(range(half))) + tirx.Shuffle([vector], list(range(half, 2 * half)))
+    return tirx.Not(tirx.EQ(vector, splat(0.0, 1)))

@@ -28,8 +28,6 @@ from sparsec.schedules.tir import (
     smaller,
 )
 
-_COPY_LANES = 8
-
 
 @dataclass(frozen=True)
 class Strided:
@@ -38,6 +36,15 @@ class Strided:
     data: Pointer
     token_stride: Index
     feature_stride: Index
+
+    @property
+    def known_strides(self) -> tuple[int | None, int | None]:
+        token, feature = (size if isinstance(size, int) else None for size in (self.token_stride, self.feature_stride))
+        return token, feature
+
+    def at(self, token: Index) -> tuple[Pointer, Index, Index]:
+        """As a routine's arguments."""
+        return self.data + token * self.token_stride, self.token_stride, self.feature_stride
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ class Head:
     number: Expr
     tokens: Expr  # in a sequence
     rotary: Rotary | None = None
-    room: Expr | None = None  # of a cache, in tokens
+    room: Expr | None = None  # of a cache or a packed batch, in tokens
+    offset: Index = 0  # the sequence's first token in a packed batch, which counts as sequence 0
 
     def readable(self) -> Strided:
         """In place where it can be."""
@@ -79,9 +87,15 @@ class Head:
         else:
             invoke(transpose_routine(), *self.row(first), block, stride, count, size)
         if self.rotary:
-            row = (self.sequence * self.tokens + first) * size
+            row = self._token(first) * self.where.rotated
             tables = (self.rotary.cos + row, self.rotary.sin + row)
-            invoke(_rotate_routine(size, self.rotary.cpu), block, stride, count, *tables)
+            invoke(
+                _rotate_routine(self.where.rotated, self.where.interleaved, self.rotary.cpu),
+                block,
+                stride,
+                count,
+                *tables,
+            )
 
     def scatter(self, first: Expr, count: Expr, block: Pointer, stride: Index) -> None:
         if self.where.layout == "panels":
@@ -95,15 +109,19 @@ class Head:
         where = self.where
         if where.layout in ("heads", "cache"):
             room = self.tokens if self.room is None else self.room
-            row = (self.sequence * where.count + self.number) * room + token
+            row = (self.sequence * where.count + self.number) * room + self.offset + token
             return self.tensor + row * where.size, where.size
-        row = self.sequence * self.tokens + token
+        row = self._token(token)
         return self.tensor + row * where.features + where.start + self.number * where.step, where.features
+
+    def _token(self, token: Index) -> Expr:
+        """Its number in the whole batch."""
+        return self.sequence * self.tokens + self.offset + token
 
     @contextmanager
     def _runs(self, first: Index, count: Expr) -> Iterator[tuple[Pointer, Expr, Expr]]:
         """For each panel that holds some of these tokens: where they start, how many came before, and their number."""
-        begin = let(self.sequence * self.tokens + first)
+        begin = let(self._token(first))
         feature = self.where.start + self.number * self.where.step
         with loop(divide(begin, PANEL), ceil_div(begin + count, PANEL)) as panel:
             start = let(tirx.max(begin, panel * PANEL))
@@ -129,18 +147,17 @@ def _copy_routine() -> tirx.PrimFunc:
                 with loop(rows) as row:
                     result[row * result_stride + column] = source.load(row * source_stride + column, lanes)
 
-        either(
-            columns >= LINE,
-            lambda: copy(LINE),
-            lambda: either(columns >= _COPY_LANES, lambda: copy(_COPY_LANES), lambda: copy(1)),
-        )
+        def widest(lanes: int) -> None:
+            either(columns >= lanes, lambda: copy(lanes), lambda: widest(lanes // 2) if lanes > 2 else copy(1))
+
+        widest(LINE)
     return f.built
 
 
 @cache
-def _rotate_routine(size: int, cpu: Cpu) -> tirx.PrimFunc:
-    """In place, on whole cache lines of tokens. The tables are [token][size]."""
-    with function("rotate_heads", (size, cpu)) as f:
+def _rotate_routine(size: int, interleaved: bool, cpu: Cpu) -> tirx.PrimFunc:
+    """The first `size` features, in place, on whole vectors of tokens. The tables are [token][size]."""
+    with function("rotate_heads", (size, interleaved, cpu)) as f:
         block, stride, tokens = f.pointer("block"), f.integer("stride"), f.integer("tokens")
         tables = [f.pointer("cos"), f.pointer("sin")]
         cos, sin = scratch(size * LINE), scratch(size * LINE)
@@ -150,7 +167,7 @@ def _rotate_routine(size: int, cpu: Cpu) -> tirx.PrimFunc:
             for table, turned in zip(tables, (cos, sin), strict=True):
                 invoke(transpose_routine(), table + first * size, size, turned, LINE, count, size)
             with loop(0, count, lanes) as token, loop(half) as low:
-                rows = (low, low + half)
+                rows = (2 * low, 2 * low + 1) if interleaved else (low, low + half)
                 x, y = (let(block.load(row * stride + first + token, lanes)) for row in rows)
                 c, s = ([table.load(row * LINE + token, lanes) for row in rows] for table in (cos, sin))
                 block[rows[0] * stride + first + token] = x * c[0] - y * s[0]
