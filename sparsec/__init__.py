@@ -18,6 +18,8 @@ from sparsec.errors import (
     UnsupportedError,
     VerificationError,
 )
+from sparsec.runtime.conversation import Conversation
+from sparsec.runtime.generation import generate
 from sparsec.runtime.module import Module, load
 from sparsec.version import __version__ as __version__
 
@@ -32,6 +34,7 @@ _TOOLS = ("analyze", "benchmark", "profile", "prune")
 _LAZY = {"compile": "sparsec.compiler"} | {name: f"sparsec.tools.{name}" for name in _TOOLS}
 
 __all__ = [
+    "Conversation",
     "InputError",
     "ModelError",
     "Module",
@@ -45,6 +48,7 @@ __all__ = [
     "analyze",
     "benchmark",
     "compile",
+    "generate",
     "load",
     "profile",
     "prune",

@@ -10,9 +10,10 @@ from typing import Any
 import tvm
 
 from sparsec import backend, progress
-from sparsec.errors import SparsecWarning
+from sparsec.errors import ModelError, SparsecWarning
 from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx import source as onnx_file
+from sparsec.frontend.onnx.context import stated_limit
 from sparsec.frontend.onnx.dropped import dropped_products
 from sparsec.frontend.onnx.importer import import_model
 from sparsec.frontend.onnx.source import Source
@@ -20,11 +21,14 @@ from sparsec.frontend.relax import RelaxSource, import_relax
 from sparsec.hardware import Cpu, Gpu
 from sparsec.options import Options
 from sparsec.passes import pipeline
+from sparsec.passes.decoders.limit import context_limit
+from sparsec.passes.decoders.logits import last_logits
 from sparsec.passes.find_layers import plain_products
 from sparsec.passes.manager import blaming, run_passes, write_ir
 from sparsec.plan import LayerPlan, Origin
 from sparsec.runtime import toolchain
-from sparsec.runtime.manifest import Layer, Port
+from sparsec.runtime.decoder import find_decoder
+from sparsec.runtime.manifest import Decoder, Layer, Port
 from sparsec.runtime.module import Module, why_not_runnable
 from sparsec.targets import Target, target_for
 from sparsec.tuner.search import tune_formats
@@ -137,15 +141,31 @@ def build(*plans: Plan) -> Module:
     inputs = [_named(port, declared) for port, declared in zip(inputs, source.inputs, strict=True)]
     inputs = [replace(port, sparse=port.name in options.sparse_inputs) for port in inputs]
     outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
+    decoder = _decoder(plans[0], inputs, outputs)
     with blaming("generating code"):
-        return backend.build_variants(map(_lower, plans), inputs, outputs, options.threads, options.weights)
+        return backend.build_variants(
+            (_lower(planned, decoder) for planned in plans), inputs, outputs, options.threads, options.weights
+        )
 
 
-def _lower(planned: Plan) -> backend.Lowered:
+def _decoder(planned: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> Decoder | None:
+    try:
+        decoder = find_decoder(inputs, outputs)
+    except ModelError:
+        return None
+    stated = stated_limit(planned.source, outputs[decoder.logits].shape[-1])
+    return replace(
+        decoder, limit=min(filter(None, [stated, context_limit(planned.ir_module, decoder.tokens)]), default=None)
+    )
+
+
+def _lower(planned: Plan, decoder: Decoder | None) -> backend.Lowered:
     options, device = planned.options, planned.device
-    passes = pipeline.lowering_passes(options, planned.target)
+    passes = [*([last_logits(decoder.logits)] if decoder else []), *pipeline.lowering_passes(options, planned.target)]
     lowered = run_passes(planned.ir_module, passes, "lowering", _dump(options, device, "2-lowering"))
-    return backend.Lowered(lowered, planned.target.generator, _layer_table(planned), _dump(options, device, "3-code"))
+    return backend.Lowered(
+        lowered, planned.target.generator, _layer_table(planned), _dump(options, device, "3-code"), decoder
+    )
 
 
 def _verify(source: Source, module: Module, options: Options, inputs: Mapping[str, Any] | None) -> Report:

@@ -10,12 +10,13 @@ from tvm import relax
 
 from sparsec import ir, progress
 from sparsec.backend import host, llvm
+from sparsec.backend.caches import with_lent_caches
 from sparsec.backend.functions import Functions
 from sparsec.backend.generator import Generator
 from sparsec.backend.weights import Weights
 from sparsec.errors import ModuleError
 from sparsec.runtime import storage, toolchain
-from sparsec.runtime.manifest import WEIGHTS, Layer, Manifest, Port, Variant
+from sparsec.runtime.manifest import WEIGHTS, Decoder, Layer, Manifest, Port, Variant
 from sparsec.runtime.module import Module
 from sparsec.version import __version__
 
@@ -30,6 +31,7 @@ class Lowered:
     generator: Generator
     layers: Sequence[Layer] = ()
     dump: Path | None = None  # a folder for the generated code
+    decoder: Decoder | None = None
 
 
 def build(
@@ -97,4 +99,5 @@ def _build_library(lowered: Lowered, inputs: Sequence[Port], weights: Weights) -
     progress.report("linking")
     objects += [toolchain.compile_c(toolchain.NATIVE / name, cpu.triple) for name in _RUNTIME_SOURCES]
     library = toolchain.link(objects, "sparsec_module_*", cpu.triple)
-    return library, Variant(generator.arch, cpu.triple, cpu.features, "", tuple(lowered.layers), main.kernels)
+    decoder = lowered.decoder and with_lent_caches(lowered.decoder, lowered.ir_module["main"])
+    return library, Variant(generator.arch, cpu.triple, cpu.features, "", tuple(lowered.layers), main.kernels, decoder)

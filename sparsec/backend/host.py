@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir, ops
+from sparsec.backend.caches import lent_results
 from sparsec.backend.code import Code, extern
 from sparsec.backend.control import Control
 from sparsec.backend.functions import Functions, size_sources
@@ -16,6 +17,7 @@ from sparsec.backend.tensors import Tensor, Tensors, leaves
 from sparsec.backend.weights import Weights
 from sparsec.errors import UnsupportedError
 from sparsec.ir import Size
+from sparsec.ops.cache import InPlace, Prefix, Room, Wanted
 from sparsec.ops.loops import Loop, LoopEnd, LoopSteps, LoopValue
 from sparsec.ops.sizes import Computed
 from sparsec.runtime.manifest import Kernel, Port
@@ -55,8 +57,9 @@ class _Translator:
         code = self._code
         request = [self._words(parameter.ty) for parameter in main.params]
         reply = [self._words(result) for result in results_of(main)]
+        lendable = {position for position, _ in lent_results(main).values()}
         for slot, (parameter, port, words) in enumerate(zip(main.params, inputs, request, strict=True)):
-            self._receive(parameter, port, slot, words)
+            self._receive(parameter, port, slot, words, slot in lendable)
         self._sizes.check()
         for condition, message in ir.requirements_of(main):
             self._sizes.require(condition, message)
@@ -71,24 +74,31 @@ class _Translator:
     def _words(self, tensor: relax.TensorType) -> list[Expr]:
         return [self._code.new_cell() for _ in range(2 + tensor.ndim)]
 
-    def _receive(self, parameter: relax.Var, port: Port, slot: int, words: list[Expr]) -> None:
+    def _receive(self, parameter: relax.Var, port: Port, slot: int, words: list[Expr], lendable: bool) -> None:
         address, location, *shape = words
         given = Tensor(address, tuple(shape), _item_bytes(parameter.ty))
         self._sizes.match(ir.shape_of(parameter), shape, f"input {port.name!r}")
         if port.sparse:  # the address is of a CSR array, which the caller has padded
             self._values[parameter] = given
             return
-        placed = self._code.keep(extern("sparsec_input", slot, address, location, self._tensors.bytes_of(given)))
-        self._values[parameter] = replace(given, address=placed)
+        code, placed = self._code, self._code.new_cell()
+        place = code.store(placed, extern("sparsec_input", slot, address, location, self._tensors.bytes_of(given)))
+        lent = code.keep(tirx.max(-location, index(0))) if lendable else None
+        code.add(place if lent is None else tirx.IfThenElse(lent > 0, code.store(placed, address), place))
+        self._values[parameter] = replace(given, address=placed, lent=lent)
 
     def _deliver(self, tensor: Tensor, output: int, words: list[Expr]) -> None:
         if tensor.storage and tensor.storage.output is None:
             tensor.storage.output = output
         for cell, size in zip(words[2:], tensor.shape, strict=True):
             self._code.add(self._code.store(cell, size))
-        self._code.call(
-            "sparsec_deliver", output, self._code.cell_of(words[0]), tensor.address, self._tensors.bytes_of(tensor)
-        )
+        code, size = self._code, self._tensors.bytes_of(tensor)
+        delivery = tirx.Evaluate(extern("sparsec_deliver", output, code.cell_of(words[0]), tensor.address, size))
+        if tensor.lent is None:
+            code.add(delivery)
+        else:
+            lent = [code.store(words[0], tensor.address), code.store(words[1], -tensor.lent)]
+            code.either(tensor.lent > 0, lent, [delivery])
 
     def _evaluate(self, expr: relax.Expr) -> Any:
         if expr in self._values:
@@ -134,11 +144,16 @@ class _Translator:
         name = ir.operator_name(call)
         if kernel := ir.spec_of(call, ops.Kernel):
             arguments = [leaf for argument in ir.arguments_of(call) for leaf in leaves(self._evaluate(argument))]
-            results = self._allocate(call.ty)
+            if isinstance(kernel, InPlace):
+                results = self._tensors.allocate_unless_lent(self._shape(call.ty), _item_bytes(call.ty), arguments[0])
+            else:
+                results = self._allocate(call.ty)
             self._launch(Kernel(kernel.symbol, tuple(kernel.layers)), arguments, results)
             return results
         if isinstance(spec := ir.spec_of(call, object), Loop | LoopEnd | LoopSteps | LoopValue):
             return self._control.loop_part(spec, [self._evaluate(argument) for argument in ir.arguments_of(call)])
+        if isinstance(spec, Prefix | Room | Wanted):
+            return self._of_cache(spec, self._evaluate(ir.arguments_of(call)[0]), call.ty)
         if ir.spec_of(call, Computed):
             return self._evaluate(ir.arguments_of(call)[0])
         if name == "call_tir":
@@ -151,6 +166,14 @@ class _Translator:
             vector = self._evaluate(call.args[0])
             return tuple(self._tensors.read(vector, at) for at in range(ir.shape_of(call.args[0])[0]))
         raise UnsupportedError(f"no kernel was generated for the operator {spec or name or call.op}")
+
+    def _of_cache(self, spec: Prefix | Room | Wanted, argument: Any, result: relax.Type) -> Any:
+        if isinstance(spec, Wanted):
+            return (self._code.keep(extern("sparsec_wanted", argument[0])),)
+        room = argument.shape[2] if argument.room is None else argument.room
+        if isinstance(spec, Prefix):
+            return replace(argument, shape=self._shape(result), room=room)
+        return (self._code.keep(tirx.max(index(room), argument.lent)),)
 
     def _view(self, call: relax.Call) -> Tensor:
         source = self._evaluate(call.args[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -24,6 +24,8 @@ class Tensor:
     shape: tuple[Size, ...]
     item_bytes: int
     storage: Storage | None = None  # None for an input or a constant
+    lent: Expr | None = None  # of a cache that the caller may lend: its room in tokens, or 0 if it is not lent
+    room: Size | None = None  # of the start of a cache: the tokens of the whole
 
 
 def leaves(value: Any) -> list[Any]:
@@ -41,6 +43,18 @@ class Tensors:
         tensor = Tensor(self._code.new_cell(), shape, item_bytes, self._storage(shape, item_bytes))
         self._reserve(tensor, self.bytes_of(tensor))
         return tensor
+
+    def allocate_unless_lent(self, shape: tuple[Size, ...], item_bytes: int, cache: Tensor) -> Tensor:
+        """In the cache's own memory if the caller has lent it."""
+        assert cache.lent is not None
+        is_lent, length = cache.lent > 0, index(shape[2])
+        notes = [(" has room for ", cache.lent), (" tokens, but the call needs ", length)]
+        self._code.refuse(tirx.And(is_lent, length > cache.lent), "a lent cache", notes, "")
+        self._sizes.product(shape, item_bytes)  # outside the branch, since later statements reuse it
+        with self._code.block() as allocation:
+            tensor = self.allocate(shape, item_bytes)
+        self._code.either(is_lent, [self._code.store(tensor.address, cache.address)], allocation)
+        return replace(tensor, lent=cache.lent)
 
     def like(self, value: Any) -> Any:
         """Tensors that have no shape or memory until `copy` gives them some."""

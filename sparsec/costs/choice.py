@@ -27,8 +27,11 @@ def eligible(layer: Layer, offers: Iterable[Offer], options: Options) -> list[Of
     return [offer for offer in able if offer.answers(asked)] or dense or able
 
 
-def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Options) -> AnyLayer:
-    """The layer with its format and its plan. It keeps the offers, which the tuner may measure."""
+def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Options, withheld: bool = False) -> AnyLayer:
+    """The layer with its format and its plan. It keeps the offers, which the tuner may measure.
+
+    `withheld` says that some sparse format could hold it, but was not offered.
+    """
     assert layer.pattern
     ranked = sorted(offers, key=lambda offer: offer.cost)
     asked = asked_format(layer.origin.name, options)
@@ -37,7 +40,7 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
     best = allowed[0]
     if not best.measured:
         best = next((o for o in allowed if o.is_dense and o.cost * _WORTHWHILE <= best.cost), best)
-    clauses = [*_reasons(layer, best, ranked, asked), *filter(None, [best.remark]), *layer.notes]
+    clauses = [*_reasons(layer, best, ranked, asked, withheld), *filter(None, [best.remark]), *layer.notes]
     candidates: dict[str, Candidate] = {}
     for offer in sorted(ranked, key=lambda offer: not offer.measured):
         candidates.setdefault(offer.format.name, offer.candidate)
@@ -55,19 +58,20 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
     return replace(chosen, plan=plan, offers=tuple(ranked))
 
 
-def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str) -> list[str]:
+def _reasons(layer: Layer, best: Offer, ranked: Sequence[Offer], asked: str, withheld: bool) -> list[str]:
     assert layer.pattern
     if best.answers(asked):
         return [f"{asked} was asked for"]
     how = "measured" if best.measured else "predicted"
     zeros = f"{layer.pattern.sparsity:.0%} zeros"
     dense = next((o for o in ranked if o.is_dense and o.measured == best.measured and not o.refusal), None)
-    if best.is_dense and all(offer.is_dense or offer.refusal for offer in ranked):
+    alone = all(offer.is_dense or offer.refusal for offer in ranked)
+    if best.is_dense and alone and not withheld:
         reason = "no sparse format can hold it"
     elif best.is_dense and _has_few_zeros(layer):
         reason = f"{zeros} are too few for a sparse format to pay"
     elif best.is_dense:
-        reason = f"no sparse format is {how} to be faster at {zeros}"
+        reason = f"no sparse format is {how} to be {'both smaller and ' * alone}faster at {zeros}"
     elif dense is None:
         reason = f"{zeros}, {layer.pattern.kind}: {how} to be the fastest"
     else:

@@ -18,6 +18,10 @@ ON_HOST, ON_DEVICE = 0, 1
 _BAD_INPUT = 1
 
 
+class Lent(tuple[int, ...]):
+    """The request's words for a cache that a call extends in place: its address, minus its room, then its sizes."""
+
+
 def refusal(variant: Variant) -> str | None:
     """Why this machine cannot run the variant."""
     if variant.triple != hardware.host_triple():
@@ -41,6 +45,8 @@ class Library:
         exports.sparsec_module_open.argtypes = [pointer, ctypes.c_int64, ctypes.c_int]
         exports.sparsec_module_open.restype = pointer
         exports.sparsec_module_run.argtypes = [pointer] * 4
+        if variant.decoder:
+            exports.sparsec_module_step.argtypes = [*[pointer] * 4, ctypes.c_int64]
         exports.sparsec_module_recycle.argtypes = [pointer, ctypes.c_int64, pointer]
         exports.sparsec_module_recycle.restype = None
         exports.sparsec_module_close.argtypes = [pointer]
@@ -55,11 +61,15 @@ class Library:
         self._reply = struct.Struct(f"{sum(2 + len(port.shape) for port in stored.manifest.outputs)}q")
         self._reply_buffer = ctypes.c_char * self._reply.size
 
-    def run(self, request: Sequence[int], marks: np.ndarray | None) -> tuple[int, ...]:
+    def run(self, request: Sequence[int], marks: np.ndarray | None, last: int | None = None) -> tuple[int, ...]:
         """Both the request and the reply hold each tensor's address, location and sizes. ctypes releases the GIL."""
         reply = self._reply_buffer()
         words = struct.pack(f"{len(request)}q", *request)
-        status = self.exports.sparsec_module_run(self.handle, words, reply, None if marks is None else marks.ctypes)
+        arguments = self.handle, words, reply, None if marks is None else marks.ctypes
+        exports = self.exports
+        status = (
+            exports.sparsec_module_run(*arguments) if last is None else exports.sparsec_module_step(*arguments, last)
+        )
         if status != 0:
             raise (InputError if status == _BAD_INPUT else ModuleError)(self._last_error())
         return self._reply.unpack(reply)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sparsec.errors import ModuleError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 ALIGNMENT = 64  # of each constant in the weights; also what a kernel may read past the last one
@@ -56,6 +56,30 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """A decoder's keys or values: the position of the input, and of the output that is the next call's input."""
+
+    input: int
+    output: int
+    shape: tuple[int, ...]  # before any token
+    axis: int  # of the tokens
+    stored: str | None = None  # the type of its values if the caller may lend it, to be extended in place
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The positions of the inputs and outputs that generate text."""
+
+    tokens: int
+    logits: int
+    caches: tuple[Cache, ...]
+    mask: int | None = None
+    positions: int | None = None
+    has_past: int | None = None  # the flag of optimum's merged files
+    limit: int | None = None  # the most tokens of a context
+
+
+@dataclass(frozen=True)
 class Variant:
     """The model, compiled for one processor."""
 
@@ -65,6 +89,7 @@ class Variant:
     library: str
     layers: tuple[Layer, ...]
     kernels: tuple[Kernel, ...]
+    decoder: Decoder | None = None
 
 
 @dataclass(frozen=True)
@@ -123,7 +148,10 @@ def _manifest(document: dict[str, Any]) -> Manifest:
 
 def _variant(entry: dict[str, Any]) -> Variant:
     layers = tuple(_record(Layer, layer) for layer in entry["layers"])
-    return _record(Variant, entry, layers=layers, kernels=tuple(_record(Kernel, call) for call in entry["kernels"]))
+    kernels = tuple(_record(Kernel, call) for call in entry["kernels"])
+    if decoder := entry.get("decoder"):
+        decoder = _record(Decoder, decoder, caches=tuple(_record(Cache, cache) for cache in decoder["caches"]))
+    return _record(Variant, entry, layers=layers, kernels=kernels, decoder=decoder)
 
 
 def _record(kind: type[Record], entry: dict[str, Any], **parsed: object) -> Record:

@@ -11,8 +11,9 @@ import numpy as np
 from sparsec import hardware
 from sparsec.errors import InputError, ModuleError, OptionError
 from sparsec.runtime import device, storage, tensors
-from sparsec.runtime.library import ON_DEVICE, ON_HOST, Library, choose_variant, refusal
-from sparsec.runtime.manifest import MANIFEST, Layer, Port
+from sparsec.runtime.decoder import find_decoder
+from sparsec.runtime.library import ON_DEVICE, ON_HOST, Lent, Library, choose_variant, refusal
+from sparsec.runtime.manifest import MANIFEST, Decoder, Layer, Port
 from sparsec.runtime.outputs import as_output
 from sparsec.runtime.sparse import as_sparse_input
 
@@ -126,7 +127,12 @@ class Module:
             self._opened = Library(self._stored, self._variant, self._threads)
         return self._opened
 
-    def _call(self, feed: Mapping[str, Any], marks: np.ndarray | None) -> list[np.ndarray]:
+    def _decoder(self) -> Decoder:
+        """A module of format 1 does not say what its ports are for."""
+        return self._variant.decoder or find_decoder(self._inputs, self._outputs)
+
+    def _call(self, feed: Mapping[str, Any], marks: np.ndarray | None, last: int | None = None) -> list[np.ndarray]:
+        """A decoder may give logits for only the `last` positions. The output for a lent cache is None."""
         library = self._library()
         try:
             values = [feed[port.name] for port in self._inputs]
@@ -138,6 +144,9 @@ class Module:
         on_gpu = self.target != "cpu"
         request: list[int] = []
         for position, port in enumerate(self._inputs):  # `values` keeps each converted input alive during the call
+            if type(values[position]) is Lent:
+                request += values[position]
+                continue
             if on_gpu and (resident := device.as_input(library, port, values[position])) is not None:
                 values[position] = resident
                 request += (resident.address, ON_DEVICE, *resident.shape)
@@ -149,11 +158,15 @@ class Module:
                 shape = array.shape
             values[position] = array
             request += (array.ctypes.data, ON_HOST, *shape)
-        reply = library.run(request, marks)
+        reply = library.run(request, marks, last if self._variant.decoder else None)
         outputs: list[Any] = []
         start = 0
         for position, port in enumerate(self._outputs):
             end = start + 2 + len(port.shape)
+            if reply[start + 1] < 0:
+                outputs.append(None)
+                start = end
+                continue
             tensor = reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)
             on_device = reply[start + 1] == ON_DEVICE
             outputs.append(device.as_output(library, *tensor) if on_device else as_output(library, position, *tensor))

@@ -59,6 +59,10 @@ class Matrix:
             return self._values.astype(np.float32, copy=False)
         return self.csr.toarray()
 
+    def dense_rows(self, rows: slice) -> np.ndarray:
+        is_array = isinstance(self._values, np.ndarray)
+        return self._values[rows].astype(np.float32, copy=False) if is_array else self.csr[rows].toarray()
+
     def scaled(self, factors: np.ndarray) -> "Matrix":
         """A copy with each row multiplied by its factor."""
         column = np.asarray(factors, np.float32).reshape(-1, 1)

@@ -15,9 +15,12 @@ class QuantisedMatrix(Matrix):
     [outputs, groups]: one for every `group` inputs of a row, and usually one for the whole row.
     """
 
-    def __init__(self, levels: np.ndarray, scales: np.ndarray, group: int | None = None) -> None:
+    def __init__(
+        self, levels: np.ndarray, scales: np.ndarray, group: int | None = None, rounds_inputs: bool = False
+    ) -> None:
         super().__init__(levels)
         self.levels = levels
+        self.rounds_inputs = rounds_inputs  # the file lets each group of inputs be rounded to 8 bits
         self.group = max(min(group or self.shape[1], self.shape[1]), 1)
         groups = max(-(-self.shape[1] // self.group), 1)
         scales = np.asarray(scales, np.float32)
@@ -48,5 +51,9 @@ class QuantisedMatrix(Matrix):
             self.levels, np.repeat(self.scales, self.group, axis=1)[:, : self.shape[1]], dtype=np.float32
         )
 
+    def dense_rows(self, rows: slice) -> np.ndarray:
+        return QuantisedMatrix(self.levels[rows], self.scales[rows], self.group).dense()
+
     def scaled(self, factors: np.ndarray) -> "QuantisedMatrix":
-        return QuantisedMatrix(self.levels, self.scales * np.asarray(factors, np.float32).reshape(-1, 1), self.group)
+        scales = self.scales * np.asarray(factors, np.float32).reshape(-1, 1)
+        return QuantisedMatrix(self.levels, scales, self.group, self.rounds_inputs)

@@ -7,15 +7,18 @@ from sparsec.costs.cost_model import prices
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
+from sparsec.methods.cpu.grouped import GroupedRows
 from sparsec.methods.cpu.integer import IntegerPanels
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
 from sparsec.methods.cpu.second_copy import shortlist
 from sparsec.methods.method import Method
 from sparsec.options import Options
+from sparsec.passes.decoders.caches import keep_caches
 from sparsec.passes.fuse.experts import route_experts
 from sparsec.passes.lower.attention import lower_attention
 from sparsec.passes.lower.layouts import assign_layouts
 from sparsec.passes.lower.quantise_panels import quantise_panels
+from sparsec.passes.lower.tied_tables import share_tied_tables
 from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.targets.target import Rates, Target
 
@@ -33,7 +36,7 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         panel_formats.HybPanels(cpu),
         panel_formats.NOfMPanels(cpu),
         few_tokens.DenseRows(cpu),
-        few_tokens.GroupedRows(cpu),
+        GroupedRows(cpu),
         few_tokens.BitmaskRows(cpu),
         few_tokens.SellRows(cpu),
         few_tokens.SwitchedRows(cpu),
@@ -66,6 +69,12 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         generator=CpuGenerator(cpu),
         shortlist=shortlist,
         rewrites=(route_experts(),),
-        layouts=(assign_layouts(), quantise_panels(cpu), lower_attention(cpu)),
+        layouts=(
+            share_tied_tables(cpu),
+            keep_caches(options.precision, cpu),
+            assign_layouts(),
+            quantise_panels(cpu),
+            lower_attention(cpu),
+        ),
         rounds_attention=True,
     )

@@ -15,7 +15,8 @@ from sparsec.errors import SparsecWarning
 from sparsec.runtime.cache import cache_root
 
 VERSION = 1
-_RENAMED = {"PairedRows": "Winograd"}  # classes of formats, which key the times
+# Classes of formats, which key the times.
+_RENAMED = {"PairedRows": "Winograd", "Gathered": "FewTokenSell", "Switched": "CscOrSell"}
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,10 @@ from hypothesis import strategies as st
 
 from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.integer import IntegerBlocks, IntegerDense, IntegerGathered
-from sparsec.formats.integer.grouped import grouped_format
 from sparsec.formats.integer.unfolded import Lines, Unfolded
 from sparsec.formats.integer.words import gathered_words, neighbour_words
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
-from sparsec.sparsity.quantised import QuantisedMatrix
 
 KINDS = (IntegerDense, IntegerBlocks, IntegerGathered)
 
@@ -53,15 +51,6 @@ def test_packing_loses_nothing_and_cannot_saturate(kind, shape, limits, density,
         pairs = 255 * words.values.astype(int).reshape(-1, 2)
         assert pairs.clip(min=0).sum(axis=1).max(initial=0) < 2**15
         assert pairs.clip(max=0).sum(axis=1).min(initial=0) >= -(2**15)
-
-
-@pytest.mark.parametrize(("limits", "name"), [((-11, 4), "dense-int4"), ((-200, 55), "dense-int8")])
-def test_grouped_levels_are_packed_without_loss(limits, name):
-    rng = np.random.default_rng(0)
-    matrix = QuantisedMatrix(rng.integers(*limits, (70, 40), np.int16, endpoint=True), rng.random((70, 3)), 16)
-    format = grouped_format(matrix, 1)
-    assert format.name == name
-    np.testing.assert_array_equal(format.unpack(format.pack(matrix), matrix.shape), matrix.dense())
 
 
 def test_an_unfolded_weight_has_its_groups_on_the_diagonal():

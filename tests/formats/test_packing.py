@@ -8,7 +8,7 @@ from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
 from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
-from sparsec.formats.few_tokens.gathered import Gathered
+from sparsec.formats.few_tokens.gathered import FewTokenSell
 from sparsec.formats.hyb import Hyb
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
@@ -75,7 +75,7 @@ LITERALS = {
         [0, 0, 0, 0, 1, 3, 4, 2, 6, 5],
     ],
     Csc(): [[0, 32], [0, 2, 3, 5, 5, 6], [0, 2, 2, 0, 3, 2], [1, 3, 4, 2, 6, 5]],
-    Gathered(): [
+    FewTokenSell(): [
         [0, 32],
         [0, 1],
         [0, 3],
@@ -136,15 +136,15 @@ def test_register_tiles_find_equal_rows_wherever_they_are():
 def test_a_long_row_goes_to_the_tail_of_hyb_and_to_several_lanes_of_sell():
     weight = scattered(np.random.default_rng(6), 64, 960, 0.95)
     weight[7] = 1
-    stored = {format: len(format.pack(Matrix(weight))[-1]) for format in (Ell(), Hyb(), Gathered())}
+    stored = {format: len(format.pack(Matrix(weight))[-1]) for format in (Ell(), Hyb(), FewTokenSell())}
     assert stored[Ell()] == weight.size
-    assert max(stored[Hyb()], stored[Gathered()]) < 1.25 * np.count_nonzero(weight)
+    assert max(stored[Hyb()], stored[FewTokenSell()]) < 1.25 * np.count_nonzero(weight)
 
 
 def test_few_token_bands_hold_equal_work():
     weight = uneven(np.random.default_rng(7), 2048, 1024)
     weight[256:] *= np.random.default_rng(8).random((1792, 1024)) < 0.1
-    format = Gathered(threads=2)
+    format = FewTokenSell(threads=2)
     work = np.add.reduceat(np.count_nonzero(weight, axis=1), format.cuts(Matrix(weight))[:-1])
     assert len(work) >= 2
     assert work.max() < 0.6 * work.sum()

@@ -11,6 +11,7 @@ import pytest
 import sparsec
 from sparsec import hardware
 from sparsec.runtime import storage
+from sparsec.runtime.manifest import FORMAT_VERSION
 from tests.graphs import Graph
 from tests.modules import assert_right, small_feed, small_module
 from tests.runtime.damage import each_damage
@@ -138,7 +139,7 @@ def test_other_failures_to_load(c, folder):
     assert not c.sparsec_load(bytes(folder / "absent"), 1)
     assert b"not a compiled module" in c.sparsec_last_error()
     manifest = folder / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_text(manifest.read_text().replace(f'"format_version": {FORMAT_VERSION}', '"format_version": 99'))
     assert not c.sparsec_load(bytes(folder), 1)
     assert b"format version 99" in c.sparsec_last_error()
 

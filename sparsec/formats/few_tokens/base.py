@@ -29,6 +29,14 @@ class RowFormat(Format):
     tallest: int = 1024  # rows of a band
     threads: int = 1  # that the bands are cut for
 
+    @property
+    def unit(self) -> int:
+        return UNIT
+
+    def prepared_inputs(self, inputs: int) -> int:
+        """How many 32-bit words a token's inputs may take, in the form that its routines read."""
+        return inputs + 1
+
     def refusal(self, pattern: Pattern) -> str | None:
         return "it has over 2**31 non-zeros" if pattern.nonzeros >= 2**31 else None
 
@@ -58,13 +66,13 @@ class RowFormat(Format):
 
     def cuts(self, matrix: Matrix) -> np.ndarray:
         """Each band's first row, then the padded end. Bands hold equal work, as far as their height allows."""
-        work = np.add.reduceat(self.row_work(matrix).astype(np.int64), np.arange(0, matrix.shape[0], UNIT))
-        done, most = np.cumsum(work), self.tallest // UNIT
+        work = np.add.reduceat(self.row_work(matrix).astype(np.int64), np.arange(0, matrix.shape[0], self.unit))
+        done, most = np.cumsum(work), self.tallest // self.unit
         wanted = self.bands(matrix.shape[0], done[-1])
         shares = np.searchsorted(done - work / 2, done[-1] * np.arange(1, wanted) / wanted)
         marks = np.unique([0, *shares, len(work)])
         pieces = [np.linspace(a, b, -(-(b - a) // most), endpoint=False).astype(int) for a, b in pairwise(marks)]
-        return (np.concatenate([*pieces, [len(work)]]) * UNIT).astype(np.int32)
+        return (np.concatenate([*pieces, [len(work)]]) * self.unit).astype(np.int32)
 
 
 def padded_rows(pattern: Pattern) -> int:

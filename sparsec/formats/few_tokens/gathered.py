@@ -18,7 +18,7 @@ _ROW_WORK = 8  # what a row costs besides its weights
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gathered(RowFormat):
+class FewTokenSell(RowFormat):
     """A band's rows are sorted by length, and stored as [slice][step][lane]. Long rows take several lanes.
 
     `slices` finds each band's slices and `steps` each slice's steps. `lanes` names the row, from the band's first,
@@ -55,10 +55,10 @@ class Gathered(RowFormat):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Switched(Gathered):
+class CscOrSell(FewTokenSell):
     """The layer twice over: as CSC for a call whose inputs are mostly zero, and as sliced ELL for the others."""
 
-    array_names = ("cuts", "csc_starts", "csc_rows", "csc_values", *Gathered.array_names[1:])
+    array_names = ("cuts", "csc_starts", "csc_rows", "csc_values", *FewTokenSell.array_names[1:])
 
     tallest: int = 4096
 

@@ -18,6 +18,7 @@ from sparsec.frontend.onnx.operators.slicing import cut, join, part
 from sparsec.frontend.onnx.sizes import product, same, spell, spell_shape
 from sparsec.frontend.onnx.values import Value, dtype_of, symbolic
 from sparsec.ir import Size
+from sparsec.ops.cache import WRITE_CACHE
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def written(graph: Graph, past: Value, new: Value, starts: Value, length: Size) 
         return tirx.if_then_else(tirx.And(at < 0, index[2] < past.shape[2]), past(*index), fresh)
 
     cache, shape = graph.tensor(new), graph.settle([batch, heads, length, features])
-    return graph.generate("cache", shape, element, graph.tensor(past), cache, graph.tensor(starts))
+    return graph.generate(WRITE_CACHE, shape, element, graph.tensor(past), cache, graph.tensor(starts))
 
 
 def rotate(graph: Graph, value: Value, cosines: Value, sines: Value, interleaved: bool) -> Value:

@@ -9,11 +9,10 @@ import numpy as np
 from tvm import relax, tirx
 
 from sparsec import ir
-from sparsec.costs.cost_model import Work, priced
+from sparsec.costs.cost_model import Work
 from sparsec.formats.few_tokens.base import RowFormat, padded_rows
 from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
-from sparsec.formats.few_tokens.gathered import Gathered, Switched
-from sparsec.formats.integer.grouped import GroupedBytes, grouped_format
+from sparsec.formats.few_tokens.gathered import CscOrSell, FewTokenSell
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu.base import CountedMethod
 from sparsec.ops import Chain, Linear
@@ -25,14 +24,12 @@ from sparsec.passes.shapes import tokens_of
 from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK, named_arrays, row_chain, row_layer
 from sparsec.schedules.cpu.few_tokens.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
 from sparsec.sparsity.pattern import Pattern
-from sparsec.sparsity.quantised import QuantisedMatrix
 
 Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | int]]
 
 _ANY_TOKENS = range(1, 1 << 62)
 _MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too
 _RECTIFIED_DENSITIES = (0.9, 0.5, 0.1)  # what a ReLU lets through is known only at run time
-_WIDENING = 0.4e-9  # seconds for a vector of grouped weights
 
 
 class RowMethod(CountedMethod):
@@ -75,7 +72,7 @@ class DenseRows(RowMethod):
             blocks = math.ceil(tokens / TOKEN_BLOCK)
             counts = {"byte": size, "expand": vectors * self.expands, "staged_vector": vectors}
             staged = {kind: blocks * count for kind, count in counts.items()}
-            return _edges(pattern, tokens) | staged | {"staged_multiply": vectors * tokens}
+            return edges(pattern, tokens) | staged | {"staged_multiply": vectors * tokens}
         read = 1 - (1 - density) ** tokens
         columns = pattern.columns * format.bands(pattern.rows, pattern.rows * pattern.columns)
         if self.expands:
@@ -83,7 +80,7 @@ class DenseRows(RowMethod):
         else:
             counts = {"streamed_byte": size, "listed_column": columns}
         counts |= {"listed_multiply": vectors, "further_token": vectors * (tokens - 1)}
-        return _edges(pattern, tokens) | {kind: read * count for kind, count in counts.items()}
+        return edges(pattern, tokens) | {kind: read * count for kind, count in counts.items()}
 
 
 class BitmaskRows(DenseRows):
@@ -93,38 +90,13 @@ class BitmaskRows(DenseRows):
         return [BitmaskColumns(threads=threads, guided=self.cpu.lanes < 16)]
 
 
-class GroupedRows(DenseRows):
-    """For a weight that has a scale for each group of inputs."""
-
-    def takes(self, site: Site) -> bool:
-        return site.is_linear and isinstance(site.layer.weight, QuantisedMatrix)
-
-    def formats(self, threads: int) -> list[RowFormat]:
-        return []
-
-    def candidates(self, site: Site) -> list[GroupedBytes]:
-        assert isinstance(site.layer.weight, QuantisedMatrix)
-        return [grouped_format(site.layer.weight, site.threads)]
-
-    def in_reserve(self, site: Site, format: GroupedBytes) -> bool:
-        return False
-
-    def bytes(self, site: Site, format: GroupedBytes) -> int:
-        return format.bytes(site.pattern)
-
-    def seconds(self, site: Site, format: GroupedBytes, tokens: int) -> float:
-        in_bytes = replace(site, layer=replace(site.layer, stored="int8"))
-        work = DenseRows(self.cpu).work(in_bytes, DenseColumns(threads=format.threads), max(tokens, 1))
-        return priced(work, site.prices, cached=False) + site.layer.weight.size / self.cpu.lanes * _WIDENING
-
-
 class CscRows(RowMethod):
     def formats(self, threads: int) -> list[RowFormat]:
         return [Csc(threads=threads, height=height) for height in (1, 4, 8, 16)]
 
     def work(self, site: Site, format: Csc, tokens: int, density: float = 1.0) -> Work:
         pattern, share = site.pattern, tokens * density
-        return _edges(pattern, tokens) | {
+        return edges(pattern, tokens) | {
             "byte": self.bytes(site, format) * min(share, 1),
             "scatter": share * format.blocks(pattern) * math.ceil(format.height / self.cpu.lanes),
             "scattered_column": share * pattern.columns * format.bands(pattern.rows, pattern.nonzeros),
@@ -133,12 +105,12 @@ class CscRows(RowMethod):
 
 class SellRows(RowMethod):
     def formats(self, threads: int) -> list[RowFormat]:
-        return [Gathered(threads=threads)]
+        return [FewTokenSell(threads=threads)]
 
-    def work(self, site: Site, format: Gathered, tokens: int, density: float = 1.0) -> Work:
+    def work(self, site: Site, format: FewTokenSell, tokens: int, density: float = 1.0) -> Work:
         pattern, width = site.pattern, 1 if tokens == 1 else NARROW if tokens <= NARROW else WIDE
         steps = pattern.nonzeros * math.ceil(tokens / width)
-        return _edges(pattern, tokens) | {
+        return edges(pattern, tokens) | {
             "byte": self.bytes(site, format),
             f"gather_{width}": steps,
             "far_gather": steps * max(1 - self.cpu.l1_bytes / (4 * width * max(pattern.columns, 1)), 0),
@@ -148,16 +120,16 @@ class SellRows(RowMethod):
 
 class SwitchedRows(RowMethod):
     def formats(self, threads: int) -> list[RowFormat]:
-        return [Switched(threads=threads)]
+        return [CscOrSell(threads=threads)]
 
     def candidates(self, site: Site) -> list[RowFormat]:
         switches = site.rectified and site.tokens == 1
         return [format for format in self.formats(site.threads) if switches or site.asked == format.name]
 
-    def work(self, site: Site, format: Switched, tokens: int, density: float = 1.0) -> Work:
+    def work(self, site: Site, format: CscOrSell, tokens: int, density: float = 1.0) -> Work:
         if tokens == 1 and density <= SWITCH_DENSITY:
             return CscRows(self.cpu).work(site, Csc(), tokens, density)
-        return SellRows(self.cpu).work(site, Gathered(tallest=format.tallest), tokens, density)
+        return SellRows(self.cpu).work(site, FewTokenSell(tallest=format.tallest), tokens, density)
 
 
 def lower_chain(cpu: Cpu, lowering: Lowering, var: Var) -> None:
@@ -167,5 +139,5 @@ def lower_chain(cpu: Cpu, lowering: Lowering, var: Var) -> None:
         bind_kernel(graph, var, kernel, [*graph.arguments(var), *map(ir.constant, constants), tokens_of(var)])
 
 
-def _edges(pattern: Pattern, tokens: int) -> dict[str, float]:
+def edges(pattern: Pattern, tokens: int) -> dict[str, float]:
     return {"call": 1, "row_input": tokens * pattern.columns, "row_output": tokens * pattern.rows}

@@ -8,6 +8,7 @@ from tvm import relax
 
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu.few_tokens import Call
+from sparsec.methods.cpu.grouped import no_worse_than_dense
 from sparsec.offers import Offer, SecondCopy
 from sparsec.ops import Linear
 from sparsec.passes.select.site import Site
@@ -23,10 +24,7 @@ _LEAD = 1.5  # over dense, with one token
 def shortlist(site: Site, offers: list[Offer]) -> list[Offer]:
     if site.is_linear and site.single_calls:
         offers = _for_any_count(site, offers)
-    if isinstance(site.layer.weight, QuantisedMatrix):  # it must not grow beyond a byte for each weight
-        largest = max(site.layer.weight.size, min(offer.bytes for offer in offers if offer.is_dense))
-        offers = [replace(offer, reserve=True) if offer.bytes > largest else offer for offer in offers]
-    return offers
+    return no_worse_than_dense(offers) if site.is_linear and isinstance(site.layer.weight, QuantisedMatrix) else offers
 
 
 def with_second_copies(

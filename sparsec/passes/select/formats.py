@@ -32,4 +32,5 @@ def select(site: Site, target: "Target") -> Layer:
         usual = offers
     elif not any(offer.answers(site.asked) for offer in usual):
         usual += [offer for offer in offers if offer.answers(site.asked)]
-    return choose(site.layer, usual, site.tokens, site.options)
+    withheld = any(offer.reserve and not (offer.is_dense or offer.refusal) for offer in offers)
+    return choose(site.layer, usual, site.tokens, site.options, withheld)

@@ -68,6 +68,9 @@ int64_t sparsec_read(const void* from, int64_t bytes) {
   return value;
 }
 
+/* Of so many positions, how many of the last the caller wants logits for. */
+int64_t sparsec_wanted(int64_t positions) { return positions < current.frame->last ? positions : current.frame->last; }
+
 /* Whether a loop may take another step. */
 int64_t sparsec_running(void) { return current.frame->status == OK; }
 

@@ -1,4 +1,4 @@
-/* What a module's library exports: open, run, recycle, close and the last error. */
+/* What a module's library exports: open, run, step, recycle, close and the last error. */
 #include "module.h"
 
 #include <stdarg.h>
@@ -71,12 +71,13 @@ Module* sparsec_module_open(const void* weights, int64_t weight_bytes, int threa
   return NULL;
 }
 
-int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, double* marks) {
+int sparsec_module_step(Module* module, const int64_t* request, int64_t* reply, double* marks, int64_t last) {
   const Layout* layout = &module->layout;
   Frame* frame = take_frame(module);
   if (!frame) return report(NO_MEMORY, "out of memory");
   frame->status = OK;
   frame->marks = marks;
+  frame->last = last;
   frame->scratch.taken = 0;
   frame->cells[0] = (int64_t)module->weights;
   memcpy(frame->cells + 1, request, layout->request_words * sizeof(int64_t));
@@ -94,6 +95,10 @@ int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, d
   }
   frame->busy = false;
   return status;
+}
+
+int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, double* marks) {
+  return sparsec_module_step(module, request, reply, marks, INT64_MAX);
 }
 
 /* Instead of `free`: the next call may write that output into the same memory. */

@@ -60,6 +60,7 @@ struct Frame {
   Scratch scratch;
   double* marks; /* the start and end of each kernel, when the call is timed */
   double kernel_began;
+  int64_t last; /* positions that a decoder gives logits for */
   _Atomic Status status;
   char message[MESSAGE_BYTES];
   void* device; /* the device file's own state */

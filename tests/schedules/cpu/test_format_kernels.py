@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sparsec.epilogues import Bias
-from sparsec.formats.few_tokens.gathered import Switched
+from sparsec.formats.few_tokens.gathered import CscOrSell
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.sell import Sell
 from sparsec.hardware import CPUS, host_cpu
@@ -95,7 +95,7 @@ def test_neon(format):
 
 @pytest.mark.parametrize("zeros", [0, 0.6, 0.8, 1])
 def test_the_switch_on_the_input_density_gives_the_same_answer_on_both_sides(zeros):
-    check(Switched(), HOST, scattered(np.random.default_rng(0), 100, 300, 0.9), 1, zeros)
+    check(CscOrSell(), HOST, scattered(np.random.default_rng(0), 100, 300, 0.9), 1, zeros)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from sparsec.frontend.onnx.values import Value
 
 @operator("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(node: Node) -> Value:
-    """`accuracy_level` allows the input to be rounded. It never is here."""
+    """`accuracy_level` 4 lets the input be rounded to 8 bits. onnxruntime's CPU kernels take the others as fp32."""
     outputs, inputs, block = (node.attribute(name) for name in ("N", "K", "block_size"))
     bits = _bits(node)
     if min(outputs, inputs, block) < 1 or node.constant(1).size != outputs * -(-inputs // block) * block * bits // 8:
@@ -29,7 +29,8 @@ def matmul_n_bits(node: Node) -> Value:
         zero = _unpacked(zero, bits)[:, :blocks] if zero.dtype == np.uint8 else zero
     groups = node.constant(4)[:inputs] if node.has(4) else np.arange(inputs) // block
     if np.array_equal(groups, np.arange(inputs) // block) and np.array_equal(zero, np.clip(np.rint(zero), 0, 255)):
-        weight: Value = QuantisedConstant(stored, zero, scale, 1, block).transposed([1, 0])
+        rounds = node.attribute("accuracy_level", 0) == 4
+        weight: Value = QuantisedConstant(stored, zero, scale, 1, block, rounds).transposed([1, 0])
     else:  # blocks that are scattered, or zero-points between the levels: no narrow kernel has either
         middle = np.broadcast_to(zero, scale.shape)[:, groups].astype(np.float32)
         weight = ((stored - middle) * scale[:, groups]).T

@@ -23,6 +23,7 @@ class QuantisedConstant(Deferred):
     scale: np.ndarray
     axis: int = 0
     block: int = 1
+    rounds_inputs: bool = False  # as a weight, it lets each block of inputs be rounded to 8 bits
 
     def resolve(self, graph: Graph) -> np.ndarray:
         return np.asarray(np.multiply(self.levels(), self.spread(self.scale), dtype=np.float32))
@@ -57,5 +58,7 @@ class QuantisedConstant(Deferred):
         levels = self.levels().reshape(shape[0], -1)
         if levels.dtype != np.int8 and levels.min() >= -128 and levels.max() <= 127:
             levels = levels.astype(np.int8)
-        matrix = QuantisedMatrix(levels, scale.reshape(len(scale), -1), self.block if grouped else None)
+        matrix = QuantisedMatrix(
+            levels, scale.reshape(len(scale), -1), self.block if grouped else None, self.rounds_inputs
+        )
         return weights.stored(node, index, matrix, factor, shape)

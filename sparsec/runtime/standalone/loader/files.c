@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { FORMAT_VERSION = 1, CHUNK_BYTES = 256 << 10 };
+enum { FORMAT_VERSION = 2, CHUNK_BYTES = 256 << 10 };
 static const char MANIFEST[] = "manifest.json", WEIGHTS[] = "weights.bin";
 
 bool damaged(const char* folder, const char* file, const char* fault) {

@@ -61,6 +61,39 @@ static void free_ports(Ports* list) {
   free(list->ports);
 }
 
+static bool read_cache(const char* entry, const Ports* inputs, Cache* cache) {
+  cache->input = json_integer(json_member(entry, "input"));
+  cache->output = json_integer(json_member(entry, "output"));
+  cache->axis = json_integer(json_member(entry, "axis"));
+  const sparsec_port* port = &inputs->ports[cache->input];
+  const char *stored = json_member(entry, "stored"), *size = json_first(json_member(entry, "shape"));
+  cache->in_place = stored && *stored == '"';
+  cache->token_bytes = cache->in_place ? element_bytes(stored) : port->element_bytes;
+  cache->runs = 1;
+  cache->shape = calloc(port->rank, sizeof(int64_t));
+  for (int64_t axis = 0; cache->shape && size; axis++, size = json_next(size)) {
+    cache->shape[axis] = json_integer(size);
+    if (axis != cache->axis) *(axis < cache->axis ? &cache->runs : &cache->token_bytes) *= cache->shape[axis];
+  }
+  return cache->shape || fail("out of memory");
+}
+
+static bool read_decoder(const char* entry, const Ports* inputs, Decoder* decoder) {
+  const char* caches = json_member(entry, "caches");
+  *decoder = (Decoder){.tokens = json_integer(json_member(entry, "tokens")),
+                       .logits = json_integer(json_member(entry, "logits")),
+                       .mask = json_integer(json_member(entry, "mask")),
+                       .positions = json_integer(json_member(entry, "positions")),
+                       .has_past = json_integer(json_member(entry, "has_past")),
+                       .limit = json_integer(json_member(entry, "limit")),
+                       .caches = calloc(json_length(caches) + 1, sizeof(Cache))};
+  if (!decoder->caches) return fail("out of memory");
+  for (const char* cache = json_first(caches); cache; cache = json_next(cache)) {
+    if (!read_cache(cache, inputs, &decoder->caches[decoder->cache_count++])) return false;
+  }
+  return true;
+}
+
 static void append(char* text, size_t room, const char* separator, const char* json) {
   char* word = json_string(json);
   size_t length = strlen(text);
@@ -95,6 +128,7 @@ static bool open_library(sparsec_model* model, const char* folder, const char* v
   if (!model->library) return fail("cannot open the module's library: %s", dlerror());
   void* (*open_module)(const void*, int64_t, int) = dlsym(model->library, "sparsec_module_open");
   model->run = dlsym(model->library, "sparsec_module_run");
+  model->step = dlsym(model->library, "sparsec_module_step");
   model->close = dlsym(model->library, "sparsec_module_close");
   model->error = dlsym(model->library, "sparsec_module_error");
   if (!open_module || !model->run || !model->close || !model->error) return fail("%s is not a module's library", path);
@@ -106,7 +140,9 @@ static bool open_model(sparsec_model* model, const char* folder, const char* man
   const char* variant = choose_variant(folder, json_member(manifest, "variants"));
   return variant && check_files(folder, manifest, &model->weights) &&
          read_ports(json_member(manifest, "inputs"), &model->inputs) &&
-         read_ports(json_member(manifest, "outputs"), &model->outputs) && open_library(model, folder, variant, threads);
+         read_ports(json_member(manifest, "outputs"), &model->outputs) &&
+         read_decoder(json_member(variant, "decoder"), &model->inputs, &model->decoder) &&
+         open_library(model, folder, variant, threads);
 }
 
 sparsec_model* sparsec_load(const char* folder, int threads) {
@@ -129,6 +165,8 @@ void sparsec_free(sparsec_model* model) {
   if (model->module) model->close(model->module);
   if (model->library) dlclose(model->library);
   if (model->weights.data) munmap(model->weights.data, model->weights.bytes);
+  for (size_t at = 0; at < model->decoder.cache_count; at++) free(model->decoder.caches[at].shape);
+  free(model->decoder.caches);
   free_ports(&model->inputs);
   free_ports(&model->outputs);
   free(model);

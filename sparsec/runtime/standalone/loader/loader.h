@@ -17,12 +17,28 @@ typedef struct {
   size_t bytes;
 } Mapping;
 
+/* As in runtime/manifest.py. */
+typedef struct {
+  int64_t input, output, axis;
+  int64_t* shape;
+  bool in_place;
+  size_t runs, token_bytes; /* of the axes before the tokens', and of those after it */
+} Cache;
+
+typedef struct {
+  int64_t tokens, logits, mask, positions, has_past, limit; /* -1 for none */
+  Cache* caches;
+  size_t cache_count;
+} Decoder;
+
 struct sparsec_model {
   Ports inputs, outputs;
+  Decoder decoder;
   Mapping weights;
   void* library;
   void* module;
   int (*run)(void* module, const int64_t* request, int64_t* reply, double* marks);
+  int (*step)(void* module, const int64_t* request, int64_t* reply, double* marks, int64_t last);
   void (*close)(void* module);
   const char* (*error)(void);
 };

@@ -10,7 +10,6 @@ from sparsec.formats.few_tokens.base import UNIT
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens.band import Band, band_routine
 from sparsec.schedules.cpu.few_tokens.lanes import LINE_BYTES, expand, expand_guided, per_line
-from sparsec.schedules.cpu.integer.grouped import GroupedColumn
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.tir import (
     Expr,
@@ -72,7 +71,7 @@ class BitmaskColumn:
         prefetch(self._masks + (row >> self._shift))
 
 
-Column = type[DenseColumn] | type[BitmaskColumn] | type[GroupedColumn]
+Column = type[DenseColumn] | type[BitmaskColumn]
 
 
 def list_columns(tokens: int, skip: bool) -> tirx.PrimFunc:

@@ -1,25 +1,33 @@
 """Many tokens on a dense or bitmask band, such as the prompt before generation: load sparse, compute dense."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import product
+from typing import Protocol
 
 from tvm import tirx
 
 from sparsec.formats.few_tokens.base import UNIT
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens.band import Band, band_routine
-from sparsec.schedules.cpu.few_tokens.columns import Column
 from sparsec.schedules.tir import Expr, Pointer, Register, divide, let, loop, remainder, scratch, smaller, splat, when
 
 _DEPTH = 128  # inputs that are expanded at a time
 _TOKENS = 6
 
 
-def multiply_expanded(kind: Column, dtypes: Mapping[str, str], cpu: Cpu, tallest: int) -> tirx.PrimFunc:
-    """`x` is [token][input]."""
+class Column(Protocol):
+    def read(self, row: Expr) -> list[Expr]:
+        """One input's weights for the next unit of a band's rows."""
+
+
+Reader = Callable[[Band, Expr, Cpu], Column]
+
+
+def multiply_expanded(kind: Reader, key: object, dtypes: Mapping[str, str], cpu: Cpu, tallest: int) -> tirx.PrimFunc:
+    """`x` is [token][input]. The key tells readers apart."""
     width = min(cpu.lanes * (4 if cpu.registers >= 32 else 2), 32)
     stride = (_DEPTH + 1) * width  # a power of two would send every slice to the same cache set
-    with band_routine("multiply_expanded", dtypes, (kind.__name__, cpu, tallest)) as (routine, band):
+    with band_routine("multiply_expanded", dtypes, (key, cpu, tallest)) as (routine, band):
         tile = scratch(tallest // width * stride)  # [slice of `width` rows][input][row]
         with loop(0, band.inputs, _DEPTH) as start:
             depth = let(smaller(_DEPTH, band.inputs - start))

@@ -1,11 +1,13 @@
 """Ways to fill a vector's lanes from stored weights."""
 
+from collections.abc import Callable
+
 import numpy as np
 from tvm import tirx
 
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.narrow import load_weights
-from sparsec.schedules.tir import Expr, Pointer, index, let, splat
+from sparsec.schedules.tir import Expr, Pointer, index, lanes_of, let, splat
 
 LINE_BYTES = 64
 
@@ -17,6 +19,22 @@ def per_line(array: Pointer) -> int:
 def join(scalars: list[Expr]) -> Expr:
     """Plain loads and inserts: the gather instruction is slower on AMD, and on Intel since its security fix."""
     return tirx.Shuffle(scalars, list(range(len(scalars))))
+
+
+def across(vector: Expr, combine: Callable[[Expr, Expr], Expr], left: int = 1) -> Expr:
+    """Combine a vector's halves until so many lanes are left."""
+    while (lanes := lanes_of(vector) // 2) >= left:
+        vector = let(vector)
+        vector = combine(*(tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes)))
+    return let(vector)
+
+
+def pick_bytes(cpu: Cpu, table: Expr, places: Expr) -> Expr:
+    """Each from its own 16 bytes of the table. A negative place gives zero."""
+    count = lanes_of(table)
+    x86 = "llvm.x86.avx2.pshuf.b" if count == 32 else "llvm.x86.ssse3.pshuf.b.128"
+    name = "llvm.aarch64.neon.tbl1" if "asimd" in cpu.features else x86
+    return tirx.call_llvm_pure_intrin(f"int8x{count}", name, table, places)
 
 
 def expansion_table() -> np.ndarray:
@@ -59,10 +77,8 @@ def _expand_avx512(cpu: Cpu, mask: Expr, values: Pointer) -> Expr:
 
 
 def _shuffle(cpu: Cpu, vector: Expr, order: Expr) -> Expr:
-    x86 = "llvm.x86.avx2.pshuf.b" if cpu.lanes == 8 else "llvm.x86.ssse3.pshuf.b.128"
-    name, as_bytes = "llvm.aarch64.neon.tbl1" if "asimd" in cpu.features else x86, f"int8x{4 * cpu.lanes}"
-    operands = (tirx.reinterpret(as_bytes, operand) for operand in (vector, order))
-    return tirx.reinterpret(f"float32x{cpu.lanes}", tirx.call_llvm_pure_intrin(as_bytes, name, *operands))
+    table, places = (tirx.reinterpret(f"int8x{4 * cpu.lanes}", operand) for operand in (vector, order))
+    return tirx.reinterpret(f"float32x{cpu.lanes}", pick_bytes(cpu, table, places))
 
 
 def _count(mask: Expr, bits: int) -> Expr:

@@ -1,7 +1,9 @@
 """A linear layer and its epilogue as one kernel, for row-major activations."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 import numpy as np
 from tvm import tirx
@@ -33,8 +35,6 @@ from sparsec.schedules.tir import (
 
 TOKEN_BLOCK = 192  # tokens that share one reading of the weights
 
-_kernels: dict[str, tirx.PrimFunc] = {}
-
 
 def named_arrays(format: RowFormat, packed: Arrays, stored: str) -> dict[str, np.ndarray]:
     """All that the format's routines read, with the values in the type that stores them."""
@@ -55,11 +55,10 @@ def row_layer(
 ) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
     """The kernel (x, *operands, *constants, bands, tokens, y) for these token counts, and its constants."""
     dtypes = {name: str(array.dtype) for name, array in arrays.items()}
-    skip = _all_finite(arrays["values"])  # zero times a NaN weight is NaN
+    skip = "values" in arrays and _all_finite(arrays["values"])  # zero times a NaN weight is NaN
     key = repr((format, dtypes, shape, [step.key for step in epilogue], cpu, tokens, skip))
-    if key not in _kernels:
-        _kernels[key] = _kernel(key, format, dtypes, shape, epilogue, cpu, paths_of(format, dtypes, cpu, tokens, skip))
-    return _kernels[key], [*step_constants(epilogue), *arrays.values()]
+    recipe = _Recipe(key, format, dtypes, shape, epilogue, cpu, paths_of(format, dtypes, cpu, tokens, skip))
+    return _kernel(recipe), [*step_constants(epilogue), *arrays.values()]
 
 
 def row_chain(steps: Sequence[Step], features: int, cpu: Cpu) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
@@ -74,24 +73,28 @@ def row_chain(steps: Sequence[Step], features: int, cpu: Cpu) -> tuple[tirx.Prim
     return kernel.built, step_constants(steps)
 
 
-def _kernel(
-    key: str,
-    format: RowFormat,
-    dtypes: dict[str, str],
-    shape: tuple[int, int],
-    steps: Sequence[Step],
-    cpu: Cpu,
-    paths: Sequence[Path],
-) -> tirx.PrimFunc:
-    outputs, inputs = shape
-    with function(f"{format.name.replace('+', '_')}_rows", key) as kernel:
+@dataclass(frozen=True)
+class _Recipe:
+    key: str  # says all that the other fields do
+    format: RowFormat
+    dtypes: dict[str, str] = field(compare=False)
+    shape: tuple[int, int]
+    steps: Sequence[Step] = field(compare=False)
+    cpu: Cpu
+    paths: Sequence[Path] = field(compare=False)
+
+
+@lru_cache(256)
+def _kernel(recipe: _Recipe) -> tirx.PrimFunc:
+    format, dtypes, cpu, paths, (outputs, inputs) = recipe.format, recipe.dtypes, recipe.cpu, recipe.paths, recipe.shape
+    with function(f"{re.sub('[-+]', '_', format.name)}_rows", recipe.key) as kernel:
         x = kernel.pointer("x")
-        epilogue = RowEpilogue(kernel, steps, outputs, cpu.lanes)
+        epilogue = RowEpilogue(kernel, recipe.steps, outputs, cpu.lanes)
         arrays = [kernel.pointer(name, dtype) for name, dtype in dtypes.items()]
         bands, all_tokens, y = kernel.integer("bands"), kernel.integer("tokens"), kernel.pointer("y")
         held = smaller(all_tokens, TOKEN_BLOCK)
-        prepared = scratch((held + WIDE) * (inputs + 1))
-        listed = scratch(held * (inputs + 1), "int32")
+        prepared = scratch((held + WIDE) * format.prepared_inputs(inputs))
+        listed = scratch(held * format.prepared_inputs(inputs), "int32")
         most_listed = int(SWITCH_DENSITY * inputs)
 
         with loop(0, all_tokens, TOKEN_BLOCK) as first_token:

@@ -2,27 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from tvm import tirx
 
 from sparsec.formats.few_tokens.base import RowFormat
 from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
-from sparsec.formats.few_tokens.gathered import Gathered, Switched
-from sparsec.formats.integer.grouped import GroupedBytes, GroupedNibbles
+from sparsec.formats.few_tokens.gathered import CscOrSell, FewTokenSell
+from sparsec.formats.few_tokens.grouped import Grouped, GroupedDense
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens import columns, expanded, gathered
-from sparsec.schedules.cpu.integer.grouped import GroupedColumn
+from sparsec.schedules.cpu.few_tokens.grouped.dense import GroupedColumn, multiply_dense
+from sparsec.schedules.cpu.few_tokens.grouped.digits import round_inputs
+from sparsec.schedules.cpu.few_tokens.grouped.tiles import multiply_tiles
+from sparsec.schedules.cpu.few_tokens.grouped.windows import multiply_windows
 
 MOST_LISTED_TOKENS = 4
 SWITCH_DENSITY = 0.3  # of the inputs; CSC costs more for each weight than gathering does
 NARROW, WIDE = 4, 16  # tokens that sliced ELL takes at a time
 
-COLUMN_READERS: Mapping[type[RowFormat], columns.Column] = {
+_COLUMN_READERS: Mapping[type[RowFormat], columns.Column] = {
     DenseColumns: columns.DenseColumn,
     BitmaskColumns: columns.BitmaskColumn,
-    GroupedBytes: GroupedColumn,
-    GroupedNibbles: GroupedColumn,
 }
 
 
@@ -34,6 +35,15 @@ class Path:
     prepare: tirx.PrimFunc | None
     multiply: tirx.PrimFunc
     sparse: "Path | None" = None  # taken instead when few of the inputs that it lists are non-zero
+
+
+def column_reader(format: RowFormat) -> expanded.Reader:
+    return partial(GroupedColumn, format) if isinstance(format, GroupedDense) else _COLUMN_READERS[type(format)]
+
+
+def is_widened(format: Grouped, tokens: int) -> bool:
+    """Whether so many tokens are multiplied in fp32, which is then faster than several digits are."""
+    return format.is_dense and format.coding.digits > 1 and tokens > MOST_LISTED_TOKENS
 
 
 def paths_of(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: range, skip: bool) -> list[Path]:
@@ -57,18 +67,29 @@ def _makers(
         return Path(None, columns.list_columns(1, skip), columns.scatter_columns(dtypes, cpu, height, prefix))
 
     def one() -> Path:
-        sparse = scattered(1, "csc_") if isinstance(format, Switched) else None
+        sparse = scattered(1, "csc_") if isinstance(format, CscOrSell) else None
         return Path(1, gathered.interleave(1), gathered.gather_one(dtypes, cpu), sparse)
 
     def many(most: int | None, width: int) -> Callable[[], Path]:
         return cache(lambda: Path(most, gathered.interleave(width), gathered.gather_many(dtypes, cpu, width)))
 
+    def widened(key: object) -> Path:
+        return Path(None, None, expanded.multiply_expanded(column_reader(format), key, dtypes, cpu, format.tallest))
+
+    def rounded(own: Grouped, most: int | None) -> Path:
+        multiply = multiply_dense if own.is_dense else multiply_windows
+        return Path(most, round_inputs(own.coding, cpu), multiply_tiles(own, dtypes, cpu, multiply, most is None))
+
+    if isinstance(format, Grouped):
+        most = MOST_LISTED_TOKENS if is_widened(format, MOST_LISTED_TOKENS + 1) else None
+        integer = {most: cache(partial(rounded, format, most))}
+        return {**integer, None: cache(partial(widened, format.coding))} if most else {**integer}
     if isinstance(format, Csc):
         return {None: cache(lambda: scattered(format.height, ""))}
-    if isinstance(format, Gathered):
+    if isinstance(format, FewTokenSell):
         return {1: cache(one), NARROW: many(NARROW, NARROW), None: many(None, WIDE)}
 
-    reader = COLUMN_READERS[type(format)]
+    reader = _COLUMN_READERS[type(format)]
 
     def listed(count: int) -> Callable[[], Path]:
         return cache(
@@ -76,5 +97,5 @@ def _makers(
         )
 
     makers: dict[int | None, Callable[[], Path]] = {n: listed(n) for n in range(1, MOST_LISTED_TOKENS + 1)}
-    makers[None] = cache(lambda: Path(None, None, expanded.multiply_expanded(reader, dtypes, cpu, format.tallest)))
+    makers[None] = cache(partial(widened, reader.__name__))
     return makers

@@ -11,7 +11,7 @@ from operator import add
 from tvm import tirx
 
 from sparsec.hardware import Cpu
-from sparsec.schedules.tir import Expr, lanes_of, let
+from sparsec.schedules.tir import Expr, Register, lanes_of, let
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,32 @@ class Dot:
     def accumulate(self, sums: Expr, activations: Expr, weights: Expr) -> Expr:
         """All three are int32 vectors."""
         return _FORMS[self.name](self, sums, activations, weights)
+
+
+class SmallSum:
+    """A sum of dot products that is known to fit 16 bits, so that an instruction set without the dot widens it once."""
+
+    def __init__(self, dot: Dot) -> None:
+        self._dot = dot
+        self._sum = Register(
+            as_type(tirx.Broadcast(tirx.const(0, "int32"), dot.lanes), "int16" if dot.saturating else "int32")
+        )
+
+    def add(self, small: Expr, signed: Expr) -> None:
+        """Both are int32 vectors. The bytes of the first are from 0 to 127."""
+        dot = self._dot
+        if dot.saturating:
+            operands = as_type(small, "int8"), as_type(signed, "int8")
+            self._sum.add(_intrinsic("int16", 2 * dot.lanes, _PMADD[dot.lanes][1], *operands))
+        else:
+            self._sum.set(dot.accumulate(self._sum.get(), small, signed))
+
+    def total(self, factor: int) -> Expr:
+        lanes = self._dot.lanes
+        if not self._dot.saturating:
+            return self._sum.get() * tirx.Broadcast(tirx.const(factor, "int32"), lanes)
+        factors = tirx.Broadcast(tirx.const(factor, "int16"), 2 * lanes)
+        return _intrinsic("int32", lanes, _PMADD[lanes][2], self._sum.get(), factors)
 
 
 def dot_for(cpu: Cpu) -> Dot:

@@ -65,6 +65,25 @@ sparsec_status sparsec_run(sparsec_model* model, const sparsec_tensor* inputs, s
 /* Free what sparsec_run put into the array, and zero it. */
 void sparsec_free_outputs(sparsec_tensor* outputs, size_t count);
 
+/* One sequence of tokens that a decoder has read. Its key/value cache stays in place from call to call.
+ * Any number may share a model, each on a thread of its own. End them before the model is freed. */
+typedef struct sparsec_conversation sparsec_conversation;
+
+/* NULL if the model is no decoder. */
+sparsec_conversation* sparsec_start_conversation(sparsec_model* model);
+
+/* Add the tokens, and give the last one's logits, which are valid until the next call. A failure adds none. */
+sparsec_status sparsec_read_tokens(sparsec_conversation* conversation, const int64_t* tokens, size_t count,
+                                   const float** logits, size_t* vocabulary);
+
+size_t sparsec_conversation_length(const sparsec_conversation* conversation);
+
+/* Forget all but the first `length` tokens. */
+void sparsec_rewind(sparsec_conversation* conversation, size_t length);
+
+/* NULL is ignored. */
+void sparsec_end_conversation(sparsec_conversation* conversation);
+
 /* Why this thread's last failed call failed. Valid until its next failure. */
 const char* sparsec_last_error(void);
 

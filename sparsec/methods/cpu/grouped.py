@@ -1,0 +1,81 @@
+"""Layers whose weight has a scale for each group of inputs. Its levels stay narrow, with zeros or without."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparsec.costs.cost_model import Work
+from sparsec.formats.few_tokens.grouped import Coding, Grouped, GroupedDense
+from sparsec.formats.few_tokens.windows import SLAB, GroupedWindows
+from sparsec.methods.cpu.few_tokens import RowMethod, edges
+from sparsec.offers import Offer
+from sparsec.passes.select.site import Site
+from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK
+from sparsec.schedules.cpu.few_tokens.paths import is_widened
+from sparsec.schedules.cpu.integer.dot import dot_for
+from sparsec.sparsity.quantised import QuantisedMatrix
+
+_DIGITS = {8: 1, 16: 2, 32: 3}  # by precision
+_USUAL = Coding(bits=4, group=32, span=32, zero=8, scales="float32", digits=1)
+
+# In fp32 vector multiply-adds, as measured on Zen 2, since only those have a fitted price.
+_DOT = {"pmadd": 2.4, "vnni": 1.2, "sdot": 1.2}  # a vector of nibbles by one of bytes
+_SLOW_DOT = 8.0
+_UNPACKING = 0.8  # of that vector, for a token that shares it with no other
+_STEP, _STEP_DIGIT = 3.5, 2.8  # of the window format, with vectors of eight lanes
+_SCALING = 3.0  # a vector of one span's sums
+
+
+class GroupedRows(RowMethod):
+    def takes(self, site: Site) -> bool:
+        return site.is_linear and isinstance(site.layer.weight, QuantisedMatrix)
+
+    def formats(self, threads: int) -> list[Grouped]:
+        return []
+
+    def candidates(self, site: Site) -> list[Grouped]:
+        weight = site.layer.weight
+        assert isinstance(weight, QuantisedMatrix)
+        coding = Coding.of(weight, 1 if weight.rounds_inputs else _DIGITS[site.options.precision])
+        dense = GroupedDense(coding=coding, slab=self.cpu.lanes, threads=site.threads)
+        return [dense, GroupedWindows.fitted(weight, coding, site.threads)]
+
+    def in_reserve(self, site: Site, format: Grouped) -> bool:
+        return False
+
+    def densities(self, site: Site) -> Sequence[float]:
+        return (1.0,)
+
+    def bytes(self, site: Site, format: Grouped) -> int:
+        return format.bytes(site.pattern)
+
+    def offer(self, site: Site, format: Grouped) -> Offer:
+        bits = 8 * format.coding.digits
+        return replace(super().offer(site, format), remark=f"inputs are rounded to {bits} bits" if bits < 24 else None)
+
+    def work(self, site: Site, format: Grouped, tokens: int, density: float = 1.0) -> Work:
+        pattern, coding, lanes = site.pattern, format.coding, self.cpu.lanes
+        blocks, values, digits = math.ceil(tokens / TOKEN_BLOCK), format.values(pattern), tokens * coding.digits
+        counts = edges(pattern, tokens) | {"streamed_byte": blocks * format.bytes(pattern)}
+        if is_widened(format, tokens):
+            return counts | {"staged_vector": 2 * blocks * values / lanes, "staged_multiply": tokens * values / lanes}
+        alone = tokens if tokens < 4 or coding.digits > 2 else tokens / 4
+        if isinstance(format, GroupedWindows):
+            products = format.steps * (alone * _STEP + digits * _STEP_DIGIT) * SLAB / 2 / min(lanes, 8)
+        else:
+            each = digits * _DOT.get(dot_for(self.cpu).name, _SLOW_DOT) + alone * _UNPACKING
+            products = values * coding.bits / 16 / lanes * each
+        return counts | {"staged_multiply": products + digits * format.cells(pattern) / lanes * _SCALING}
+
+
+def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:
+    """Whoever quantised a model wants it small. So what is larger or slower than its dense form must be asked for."""
+    dense = next(offer for offer in offers if isinstance(offer.format, GroupedDense))
+
+    def is_worse(offer: Offer) -> bool:
+        return offer.bytes > dense.bytes or offer.seconds > dense.seconds or offer.other_seconds > dense.other_seconds
+
+    return [
+        replace(offer, reserve=is_worse(offer) or (offer.reserve and not isinstance(offer.format, Grouped)))
+        for offer in offers
+    ]

@@ -1,0 +1,1 @@
+"""What a model with a key/value cache needs to generate text fast."""
