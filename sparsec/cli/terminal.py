@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparsec import progress
 from sparsec.tools.plain import plain
-from sparsec.tools.words import printable, shortened
+from sparsec.tools.words import fitted, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -41,7 +41,7 @@ def wrote(*files: object) -> None:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], wrapping: str = "") -> None:
-    """The first column holds names, which are shortened to fit. A heading that starts with ">" is right-aligned.
+    """The first column holds names, which may take several lines. A heading that starts with ">" is right-aligned.
 
     The column headed `wrapping` may take several lines.
     """
@@ -68,7 +68,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], wrapping: str 
     for heading, title, width in zip(headings, titles, widths, strict=True):
         grid.add_column(title, justify="right" if heading.startswith(">") else "left", max_width=width, overflow="fold")
     for name, *rest in cells:
-        grid.add_row(*map(Text, (shortened(name, widths[0]), *rest)))
+        grid.add_row(*map(Text, (fitted(name, widths[0]), *rest)))
     with console.capture() as captured:
         console.print(grid)
     print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")

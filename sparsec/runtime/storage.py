@@ -2,15 +2,13 @@
 
 import ctypes
 import errno
-import fcntl
 import hashlib
 import mmap
 import os
 import pickle
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -18,6 +16,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from sparsec.errors import ModuleError
+from sparsec.runtime.drafts import draft_beside
 from sparsec.runtime.manifest import ALIGNMENT, MANIFEST, WEIGHTS, Digest, Manifest, damaged
 
 Contents = bytes | mmap.mmap | memoryview
@@ -157,7 +156,7 @@ def write(stored: Stored, folder: Path, extras: Mapping[str, bytes]) -> None:
     try:
         target = folder.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_beside(target) as draft:
+        with draft_beside(target) as draft:
             for name, contents in files.items():
                 _write_durably(draft / name, contents)
             _sync(draft)
@@ -166,38 +165,6 @@ def write(stored: Stored, folder: Path, extras: Mapping[str, bytes]) -> None:
     except OSError as error:
         hint = "; if it is a mount point, name a folder inside it" if error.errno in (errno.EBUSY, errno.EXDEV) else ""
         raise ModuleError(f"cannot write {folder}: {error.strerror}{hint}") from error
-
-
-@contextmanager
-def _draft_beside(target: Path) -> Iterator[Path]:
-    """A locked, hidden folder. An unlocked one with files in it was left by a writer that was killed."""
-    prefix = f".{target.name[:100]}.partial-"
-    for stale in target.parent.iterdir():
-        if stale.name.startswith(prefix):
-            with suppress(OSError), _locked(stale) as ours:
-                if ours and any(stale.iterdir()):
-                    shutil.rmtree(stale)
-    draft = target.with_name(prefix + os.urandom(6).hex())
-    draft.mkdir()
-    try:
-        with _locked(draft):
-            yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            ours = True
-        except OSError:
-            ours = False
-        yield ours
-    finally:
-        os.close(descriptor)
 
 
 def _write_durably(path: Path, contents: Contents) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 from sparsec import progress
 from sparsec.compiler import Plan, plan
 from sparsec.frontend.models import Model, open_model
+from sparsec.frontend.onnx.source import Source
 from sparsec.tools.analysis.advice import advise
+from sparsec.tools.analysis.commands import Commands
 from sparsec.tools.analysis.describe import describe
 from sparsec.tools.analysis.records import Analysis
 from sparsec.tools.analysis.what_if import answer, parse_question
@@ -40,7 +42,7 @@ def analyze(
     analysis = analyze_plan(plan(source, options), shapes_of(inputs or {}))
     if questions:
         answers = tuple(answer(pattern, rule, source, options, analysis) for pattern, rule in questions)
-        analysis = _advised(replace(analysis, what_if=answers))
+        analysis = _advised(replace(analysis, what_if=answers), source)
     if report:
         write_page(report, analysis)
     if csv:
@@ -50,8 +52,10 @@ def analyze(
 
 def analyze_plan(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Analysis:
     progress.report("analysing")
-    return _advised(describe(planned, typical_shapes(planned.source, shapes or planned.options.input_shapes)))
+    return _advised(
+        describe(planned, typical_shapes(planned.source, shapes or planned.options.input_shapes)), planned.source
+    )
 
 
-def _advised(analysis: Analysis) -> Analysis:
-    return replace(analysis, advice=advise(analysis))
+def _advised(analysis: Analysis, source: Source) -> Analysis:
+    return replace(analysis, advice=advise(analysis, Commands(source)))

@@ -1,13 +1,13 @@
 """Write files so that an error or Ctrl-C leaves nothing half-written."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparsec.errors import OptionError
+from sparsec.runtime.drafts import draft_beside
 
 if TYPE_CHECKING:
     from sparsec.frontend.onnx.source import Source
@@ -54,10 +54,10 @@ def drafting(path: Path) -> Iterator[Path]:
     """Yield a path to write to. At the end it becomes `path`, and files written beside it move along."""
     check_output(path)
     try:
-        with tempfile.TemporaryDirectory(prefix=".sparsec-", dir=path.parent) as folder:
-            draft = Path(folder, path.name)
+        with draft_beside(path) as folder:
+            draft = folder / path.name
             yield draft
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
+            for file in sorted(folder.iterdir(), key=lambda file: file == draft):
                 file.replace(path.with_name(file.name))
     except OSError as error:
         raise OptionError(f"cannot write {path}: {error.strerror or error}") from error

@@ -22,6 +22,7 @@ from sparsec.tools.pruning.writing import data_file, data_files_of, write_model
 from sparsec.verify.reference import Unavailable
 
 _RETRAIN_FROM_SPARSITY = 0.5
+_STARVED = 0.1  # of the share of weights that the whole model keeps
 _RETRAIN_FROM_ERROR = 0.1
 
 
@@ -84,6 +85,7 @@ def prune(
     batches = [] if calibration is None else split_batch(source, calibration)
     strengths = input_strengths(source, chosen, batches) if batches else {}
     pruned, layers = prune_layers(source, dict(zip(weights, skipped, strict=True)), rule, strengths)
+    _warn_of_starved(layers, rule)
     drift: tuple[Drift, ...] = ()
     with drafting(path) as draft:
         progress.report("writing")
@@ -139,6 +141,18 @@ def _scores(matrix: np.ndarray, groups: int, strengths: np.ndarray | None) -> np
         scores = (taps * strengths.reshape(groups, 1, 1, channels)).reshape(matrix.shape)
     scores[np.isnan(scores)] = np.inf  # a broken weight must go on showing in the outputs
     return scores
+
+
+def _warn_of_starved(layers: Sequence[PrunedLayer], rule: Rule) -> None:
+    starved = [x for x in layers if not x.skipped and 1 - x.sparsity <= _STARVED * (1 - rule.sparsity)]
+    if rule.across_layers and starved:
+        worst = max(starved, key=lambda layer: layer.sparsity)
+        message = (
+            f"the global ranking left {len(starved)} layer{'s' * (len(starved) > 1)} nearly empty, {worst.name!r} at "
+            f"{worst.sparsity:.2%} zeros, as their weights are small beside the others'. Exclude them, or prune "
+            "without --global"
+        )
+        warnings.warn(message, SparsecWarning, stacklevel=3)
 
 
 def _advise(rule: Rule, drift: Sequence[Drift], calibrated: bool) -> tuple[str, ...]:

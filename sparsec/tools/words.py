@@ -25,18 +25,20 @@ def without_operator(name: str) -> str:
     return re.sub(r"(?<=.)/(MatMul|Gemm|Conv)$", "", name)
 
 
-def shortened(name: str, width: int) -> str:
-    """Numbers tell layers apart, and so do the last words. Leading words go first, and then letters from the left."""
+def fitted(name: str, width: int) -> str:
+    """No word is cut. Those before the first number go, as they tell no layers apart, and the rest takes more lines."""
     if len(name) <= width:
         return name
     parts = re.split(r"(?<=[/.])(?=[^\d*])", without_operator(name))
     while len(parts) > 1 and len("".join(parts)) > width and not re.search(r"[\d*]", parts[0]):
         del parts[0]
-    name = "".join(parts)
-    for letters in (3, 1):
-        while len(name) > width and (word := re.search(rf"[^\W\d_]{{{letters + 1},}}", name)):
-            name = name[: word.start() + letters] + name[word.end() :]
-    return name if len(name) <= width else ".." + name[2 - width :]
+    lines = parts[:1]
+    for part in parts[1:]:
+        if len(lines[-1] + part) <= width:
+            lines[-1] += part
+        else:
+            lines.append(f" {part}")
+    return "\n".join(lines)
 
 
 def together(names: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from sparsec import progress
 from sparsec.errors import InputError, SparsecWarning, VerificationError
 from sparsec.frontend.onnx.source import Source
-from sparsec.verify import sizes
+from sparsec.verify import patience, sizes
 from sparsec.verify.inputs import fill
 from sparsec.verify.locate import Locator, Rebuild
 from sparsec.verify.noise import noise_of
@@ -51,7 +51,7 @@ def verify(
     shapes = []
     progress.report("verifying")
     try:
-        reference = Reference(source)
+        reference = Reference(source, seconds=patience.SECONDS_A_RUN)
         runs = _generated(uses, module, reference) if inputs is None else _given(source, module, reference, inputs)
         for feeds, got, want in runs:
             shapes.append({name: array.shape for name, array in feeds.items()})

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from sparsec.frontend.onnx.source import Source
+from sparsec.verify.patience import run_session
 
 Feeds = Mapping[str, np.ndarray]
 
@@ -31,8 +32,14 @@ class Unavailable(Exception):
 
 
 class Reference:
-    def __init__(self, source: Source, probes: Sequence[str] = (), constants: Feeds | None = None) -> None:
-        """`probes` are inner values that `run` is to return as well. `constants` replace the file's own."""
+    def __init__(
+        self, source: Source, probes: Sequence[str] = (), constants: Feeds | None = None, seconds: float = math.inf
+    ) -> None:
+        """`probes` are inner values that `run` is to return as well. `constants` replace the file's own.
+
+        After one run has taken more than `seconds`, no other is tried.
+        """
+        self._seconds, self._gave_up = seconds, False
         _check_memory(source)
         source.release()
         self._names = list(dict.fromkeys([*(port.name for port in source.outputs), *probes]))
@@ -54,9 +61,15 @@ class Reference:
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         try:
-            return dict(zip(self._names, self._session.run(self._names, dict(feeds)), strict=True))
+            if not self._gave_up:
+                return dict(
+                    zip(self._names, run_session(self._session, self._names, feeds, self._seconds), strict=True)
+                )
+        except TimeoutError:
+            self._gave_up = True
         except Exception as error:
             raise Unavailable(f"onnxruntime cannot run the model: {_brief(error)}") from error
+        raise Unavailable(f"one run in onnxruntime takes more than {self._seconds:g} s")
 
 
 def _session(source: Source, patch: onnx.ModelProto) -> Any:

@@ -29,9 +29,9 @@ def test_spelling(spell, value, text):
     [
         ("/model/encoder/layer.*/attention/self/query/MatMul", "layer.*/attention/self/query"),
         ("model.encoder.layers.11.mlp.up_proj", "layers.11.mlp.up_proj"),
-        ("/resnet/stages.2/layers.*/layer/layer.1/convolution/Conv", "sta.2/lay.*/lay/lay.1/con"),
-        ("1234567890" * 4, "..56789012345678901234567890"),
+        ("/model/layers.*/self_attn/q_proj/MatMul_Q4", "layers.*/self_attn/q_proj/\n MatMul_Q4"),
+        ("/resnet/stages.2/layers.*/layer/layer.1/convolution/Conv", "stages.2/layers.*/layer/\n layer.1/convolution"),
     ],
 )
-def test_a_shortened_name_keeps_its_numbers(name, short):
-    assert words.shortened(name, 28) == short
+def test_a_fitted_name_keeps_its_numbers_and_whole_words(name, short):
+    assert words.fitted(name, 28) == short

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.errors import InputError
-from sparsec.frontend.onnx.source import Source
+from sparsec.frontend.onnx.source import Port, Source
 from sparsec.tools.pruning.weights import Weight
 from sparsec.verify import generate_inputs
 from sparsec.verify.reference import Feeds, Reference, Unavailable
@@ -29,12 +29,15 @@ class Drift:
 def split_batch(source: Source, inputs: Mapping[str, Any]) -> list[Feeds]:
     """The calibration inputs, in batches that the model takes and that fit in memory."""
     names = [port.name for port in source.inputs]
-    if not isinstance(inputs, Mapping) or sorted(inputs) != sorted(names):
-        raise InputError(f"the calibration inputs must be one array for each of {', '.join(names)}")
-    try:
-        feeds = {port.name: np.asarray(inputs[port.name], port.dtype, order="C") for port in source.inputs}
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"the calibration inputs are not arrays of numbers: {error}") from error
+    need = f"the calibration inputs must be one array for each of {', '.join(names)}"
+    if not isinstance(inputs, Mapping):
+        raise InputError(need)
+    if unknown := [name for name in inputs if name not in names]:
+        raise InputError(f"{need}, but have {unknown[0]!r}")
+    if missing := [name for name in names if name not in inputs]:
+        raise InputError(f"{need}, but lack {', '.join(map(repr, missing))}")
+    feeds = {port.name: _calibration_array(port, inputs[port.name]) for port in source.inputs}
+    _check_named_sizes(source, feeds)
     if not any(array.size for array in feeds.values()):
         raise InputError("the calibration inputs are empty")
     declared = {port.shape[0] if port.shape and len(port.shape) > 1 else 0 for port in source.inputs}
@@ -44,6 +47,33 @@ def split_batch(source: Source, inputs: Mapping[str, Any]) -> list[Feeds]:
     (batch,), ((items,),) = declared, given
     step = batch if isinstance(batch, int) else _ITEMS_AT_ONCE
     return [{name: array[start : start + step] for name, array in feeds.items()} for start in range(0, items, step)]
+
+
+def _calibration_array(port: Port, given: Any) -> np.ndarray:
+    """The first axis may hold any number of items."""
+    subject = f"the calibration input {port.name!r}"
+    try:
+        array = np.asarray(given, port.dtype, order="C")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{subject} is not an array of numbers: {error}") from error
+    if port.shape is not None and array.ndim != len(port.shape):
+        raise InputError(f"{subject} has {array.ndim} axes, and the model takes {len(port.shape)}: {list(port.shape)}")
+    for axis, (size, wanted) in enumerate(zip(array.shape, port.shape or (), strict=False)):
+        if isinstance(wanted, int) and size != wanted and (axis or not wanted or size % wanted):
+            raise InputError(f"{subject} has {size} along axis {axis}, and the model takes {wanted}")
+    return array
+
+
+def _check_named_sizes(source: Source, feeds: Feeds) -> None:
+    """A size of 1 may broadcast."""
+    first: dict[str, tuple[str, int]] = {}
+    for port in source.inputs:
+        for axis, (size, label) in enumerate(zip(feeds[port.name].shape, port.shape or (), strict=False)):
+            if isinstance(label, str) and size != 1 and first.setdefault(label, (port.name, size))[1] != size:
+                raise InputError(
+                    f"the calibration input {port.name!r} has {size} along axis {axis} ({label}), "
+                    f"but {first[label][0]!r} has {first[label][1]}"
+                )
 
 
 def input_strengths(source: Source, weights: Sequence[Weight], batches: Sequence[Feeds]) -> dict[Weight, np.ndarray]:

@@ -1,5 +1,6 @@
 """Which weights go. Scores come as [outputs, inputs] matrices, and the lowest go first."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from sparsec.errors import OptionError
 
 _LARGEST_SIDE = 4096  # of a block or an N:M group
+_LEAST_SHARE = 0.02  # under a global ranking, a layer keeps at least this much of the share that the whole keeps
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ def _lowest_in_groups(scores: np.ndarray, size: int, count: int) -> np.ndarray:
 def _lowest_blocks(scores: Sequence[np.ndarray], rule: Rule) -> list[np.ndarray]:
     shapes = [(1, matrix.shape[1]) if rule.kind == "channels" else rule.shape for matrix in scores]
     means = [_block_means(matrix, shape) for matrix, shape in zip(scores, shapes, strict=True)]
+    if len(means) > 1:
+        means = [_sparing(matrix, math.ceil(_LEAST_SHARE * (1 - rule.sparsity) * matrix.size)) for matrix in means]
     flat = np.concatenate([matrix.ravel() for matrix in means])
     if rule.kind == "channels":  # layers differ in the length of their rows, so count weights and not rows
         order = np.argsort(flat, kind="stable")
@@ -81,6 +85,13 @@ def _lowest_blocks(scores: Sequence[np.ndarray], rule: Rule) -> list[np.ndarray]
         _spread(part.reshape(mean.shape), shape, matrix.shape)
         for part, mean, shape, matrix in zip(parts, means, shapes, scores, strict=True)
     ]
+
+
+def _sparing(scores: np.ndarray, count: int) -> np.ndarray:
+    """A copy whose highest scores are beyond any others."""
+    spared = scores.flatten()
+    spared[np.argpartition(spared, -count)[-count:]] = np.inf
+    return spared.reshape(scores.shape)
 
 
 def _lowest(values: np.ndarray, count: int) -> np.ndarray:

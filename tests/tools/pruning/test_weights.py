@@ -56,3 +56,31 @@ def test_fourier_bases_and_filterbanks_are_left_alone_and_learnt_weights_are_not
     layers, _ = pruned(g, [g.op("MatMul", g.random(4, 64), x, name="last")], tmp_path, sparsity=0.5)
     reasons = [layers[name].skipped for name in ("stft", "mel", "dct", "learnt")]
     assert reasons == ["fixed Fourier basis", "fixed filterbank", "fixed Fourier basis", None]
+
+
+def test_a_global_ranking_empties_no_layer_and_names_a_starved_one(tmp_path):
+    g = Graph()
+    x = g.input("x", [2, 64])
+    for name, scale in (("large", 1), ("small", 1e-4), ("other", 1)):
+        x = g.op("MatMul", x, g.random(64, 64) * np.float32(scale), name=name)
+    with pytest.warns(sparsec.SparsecWarning, match="nearly empty, 'small'"):
+        layers, _ = pruned(g, [x], tmp_path, sparsity=0.8, global_ranking=True, include="*")
+    assert layers["small"].sparsity == pytest.approx(0.996, abs=1e-3)
+    assert np.mean([layer.sparsity for layer in layers.values()]) == pytest.approx(0.8, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "said"),
+    [
+        ({"x": (4, 8)}, "lack 'y'"),
+        ({"x": (4, 8), "y": (4, 8), "label": (4,)}, "have 'label'"),
+        ({"x": (4, 8), "y": (4, 9)}, "'y' has 9 along axis 1, and the model takes 8"),
+        ({"x": (8,), "y": (4, 8)}, "'x' has 1 axes"),
+        ({"x": (4, 8), "y": (5, 8)}, "'y' has 5 along axis 0"),
+    ],
+)
+def test_an_error_in_the_calibration_inputs_names_the_key_or_the_axis(tmp_path, shapes, said):
+    g = Graph()
+    y = g.op("MatMul", g.op("Add", g.input("x", ["batch", 8]), g.input("y", ["batch", 8])), g.random(8, 8))
+    with pytest.raises(sparsec.InputError, match=said):
+        pruned(g, [y], tmp_path, sparsity=0.5, include="*", calibration={n: np.ones(s) for n, s in shapes.items()})

@@ -1,0 +1,20 @@
+"""Verification's time limit, and Ctrl-C while onnxruntime is running."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+SECONDS_A_RUN = 60.0
+
+
+def run_session(session: Any, names: Sequence[str], feeds: Mapping[str, Any], seconds: float = math.inf) -> Any:
+    """Raises TimeoutError. This thread only waits, so that it can take a signal and tell onnxruntime to stop."""
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(session.run, names, dict(feeds), options).result(seconds if seconds < math.inf else None)
+        finally:
+            options.terminate = True
