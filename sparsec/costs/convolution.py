@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
 
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Pair, Tiling, Window
 from sparsec.formats.convolution.winograd import TERMS, Winograd
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.convolution.product import register_groups
+from sparsec.schedules.cpu.convolution.sizes import Depth, Sizes
 from sparsec.sparsity.pattern import Pattern
 
 CYCLES_PER_SECOND = 3.2e9
@@ -19,15 +23,24 @@ _EXPOSED = 0.3  # of the time to fetch from L2, what the arithmetic does not hid
 _MEMORY_BYTES_PER_CYCLE = 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Work:
     """One call of a convolution, at the size that is planned for."""
 
-    pattern: Pattern
-    window: Window
+    pattern: Pattern  # of one part of the window
+    window: Window  # that part
     groups: int
-    batch: int
-    output: Pair
+    sizes: Sizes[int]
+    depth: Depth[int]
+    shifts: np.ndarray  # of the parts
+
+    @property
+    def batch(self) -> int:
+        return self.sizes.batch * self.depth.outputs
+
+    @property
+    def output(self) -> Pair:
+        return self.sizes.out_height, self.sizes.out_width
 
     @property
     def inputs(self) -> int:
@@ -66,9 +79,34 @@ def _seconds(tiling: Tiling, product: float, transform: int, storing: int, size:
     pattern, stride = work.pattern, tiling.window.strides[1]
     staging = transform + tiling.channel_vectors * (tiling.strips * 1.5 * stride if stride <= 2 else 2 * tiling.lanes)
     bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(tiling, cpu))
-    tile = product + bands * (work.inputs * staging + 100) + pattern.rows * tiling.vectors * storing
+    part = product + bands * (work.inputs * staging + 100)
+    tile = _seen_parts(work, tiling) * part + pattern.rows * tiling.vectors * storing
     cycles = tile_count(tiling, work.batch, work.output) * tile
     return max(cycles, size / _MEMORY_BYTES_PER_CYCLE) / CYCLES_PER_SECOND
+
+
+@lru_cache(maxsize=1)  # a tiling's formats are priced one after another
+def _seen_parts(work: Work, tiling: Tiling) -> float:
+    """How many the mean tile multiplies. The others lie wholly in the padding."""
+    if len(work.shifts) == 1:
+        return 1
+    sizes, depth, seen = work.sizes, work.depth, np.ones(len(work.shifts))
+    axes = zip(
+        (depth.inputs, sizes.height, sizes.width),
+        (depth.outputs, *work.output),
+        (depth.pad, sizes.pad_top, sizes.pad_left),
+        (depth.stride, *work.window.strides),
+        (1, *tiling.extent),
+        (1, tiling.reach[0], tiling.reach[1] + tiling.extent[1] * (tiling.strips - 1)),
+        work.shifts.T,
+        strict=True,
+    )
+    for size, outputs, pad, stride, extent, reach, shifts in axes:
+        starts = (
+            np.arange(0, max(outputs, 1), extent).clip(0, max(outputs - extent, 0))[:, None] * stride - pad + shifts
+        )
+        seen *= ((starts > -reach) & (starts < size)).mean(axis=0)
+    return max(float(seen.sum()), 1)
 
 
 def _product_cycles(format: Csf, pattern: Pattern, parts: int, cpu: Cpu) -> float:

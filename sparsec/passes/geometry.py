@@ -1,9 +1,11 @@
-"""A window's run over an image of one or two axes, as the kernels see it: always with two."""
+"""A window's run over an image, as the kernels see it: planes of two axes, stacked along a third."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
@@ -13,20 +15,44 @@ from sparsec.formats.convolution.tiling import Pair, Window
 from sparsec.ir import Size
 from sparsec.ops import Convolution
 from sparsec.passes.shapes import simplified
-from sparsec.schedules.cpu.convolution.sizes import Sizes
+from sparsec.schedules.cpu.convolution.sizes import Depth, Sizes
 from sparsec.schedules.tir import index
 
-POOLS = ("nn.max_pool1d", "nn.max_pool2d", "nn.avg_pool1d", "nn.avg_pool2d")
+POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3))
 
-_USUAL_SIDE, _USUAL_LENGTH = 224, 4096  # what a dynamic image, or a dynamic signal, is planned for
+_USUAL_SIDES = {1: 4096, 2: 224}  # what a dynamic signal or image is planned for
+_USUAL_VOLUME_SIDE = 64
+_NO_AXIS = (1, 1, 0, 1, 1, 1)  # input, output, pad, taps, stride, dilation
 
 
 @dataclass(frozen=True)
 class Geometry:
-    window: Window | None  # None for more than two axes, where the sizes count only pixels
+    window: Window  # within a plane
     sizes: Sizes[Size]
-    usual_batch: int
-    usual_output: Pair
+    usual: Sizes[int]  # those that are planned for
+    depth: Depth[Size]
+    usual_depth: Depth[int]
+    layers: range  # the window's planes, counted from its first
+    rank: int  # of the image; beyond 3, only the count of pixels means anything
+
+    @property
+    def is_planar(self) -> bool:
+        return self.rank <= 2
+
+    @property
+    def usual_batch(self) -> int:
+        """Of output planes."""
+        return self.usual.batch * self.usual_depth.outputs
+
+    @property
+    def usual_output(self) -> Pair:
+        return self.usual.out_height, self.usual.out_width
+
+    def shifts(self, part: Window) -> np.ndarray:
+        """Where each such part of the window starts: its plane, row and column."""
+        axes = zip(self.window.size, part.size, self.window.dilations, strict=True)
+        starts = (range(0, whole * dilation, own * dilation) for whole, own, dilation in axes)
+        return np.stack(np.meshgrid(self.layers, *starts, indexing="ij"), axis=-1).reshape(-1, 3).astype(np.int64)
 
 
 def _geometry(
@@ -37,16 +63,28 @@ def _geometry(
     dilations: Sequence[int],
     pads: Sequence[Size],
 ) -> Geometry:
-    """`pads` are those at the start of each axis."""
+    """`pads` are those at the start of each axis. Last axes that the window leaves as they are become one."""
     (batch, channels, *image), (_, outputs, *result) = ir.shape_of(x), ir.shape_of(y)
-    usual = [_usual(size, _USUAL_SIDE if len(image) > 1 else _USUAL_LENGTH) for size in result]
-    pointwise = {*window, *strides} == {1} and all(map(tvm_ffi.structural_equal, image, result))
-    if pointwise or len(image) > 2:
-        sizes = Sizes(batch, channels, 1, math.prod(image), outputs, 1, math.prod(result), 0, 0)
-        return Geometry(Window((1, 1)) if pointwise else None, sizes, _usual(batch, 1), (1, math.prod(usual)))
-    sizes = Sizes(batch, channels, *_pair(image, 1), outputs, *_pair(result, 1), *_pair(pads, 0))
-    planar = Window(_pair(window, 1), _pair(strides, 1), _pair(dilations, 1))
-    return Geometry(planar, sizes, _usual(batch, 1), _pair(usual, 1))
+    guess = _USUAL_SIDES.get(len(image), _USUAL_VOLUME_SIDE)
+    axes: list[Any] = list(zip(image, result, pads, window, strides, dilations, strict=True))
+    idle = [taps == step == 1 and tvm_ffi.structural_equal(size, count) for size, count, _, taps, step, _ in axes]
+    flat = (math.prod(image), math.prod(result), 0, 1, 1, 1)
+    if all(idle):
+        axes = [flat]
+    elif len(axes) == 3 and all(idle[1:]):
+        axes = [axes[0], _NO_AXIS, (math.prod(image[1:]), math.prod(result[1:]), 0, 1, 1, 1)]
+    rank = len(axes)
+    deep, down, across = [_NO_AXIS, _NO_AXIS, *(axes if rank <= 3 else [flat])][-3:]
+    (height, width), output, leading, *shape = zip(down, across, strict=True)
+    sizes, depth = (
+        Sizes(batch, channels, height, width, outputs, *output, *leading),
+        Depth(deep[0], deep[1], deep[2], deep[4]),
+    )
+    usual = Sizes(_usual(batch, 1), *(_usual(size, guess) for size in sizes[1:]))
+    usual = usual._replace(**{name: max(getattr(usual, name), 1) for name in ("batch", "out_height", "out_width")})
+    usual_depth = Depth(*(_usual(size, guess) for size in depth))
+    layers = range(0, deep[3] * deep[5], deep[5])
+    return Geometry(Window(*shape), sizes, usual, depth, usual_depth, layers, rank)
 
 
 def convolution_geometry(layer: Convolution, x: relax.Expr, y: relax.Expr) -> Geometry:
@@ -68,12 +106,7 @@ def leading_pads(layer: Convolution, x: relax.Expr, y: relax.Expr) -> list[Size]
     return [simplified((tirx.max(index(total), index(0)) + int(layer.same == "lower")) // 2) for total in totals]
 
 
-def _pair(values: Sequence[Size], filler: int) -> tuple[Size, Size]:
-    first, second = [filler, *values][-2:]
-    return first, second
-
-
 def _usual(size: Size, guess: int) -> int:
     if not isinstance(size, int):
         size = simplified(tvm_ffi.structural_map(size, (tvm.ir.Var, lambda _: index(guess)), order="post"))
-    return max(size, 1) if isinstance(size, int) else guess
+    return max(size, 0) if isinstance(size, int) else guess

@@ -58,6 +58,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         sparse_input.lower_product,
         lower_pool_of_levels,
         pools.lower_pool,
+        pools.lower_sum_of_windows,
     )
     return Target(
         device=cpu,

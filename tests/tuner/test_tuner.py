@@ -162,7 +162,7 @@ def free_port():
 def test_measuring_through_an_rpc_server(monkeypatch):
     port = free_port()
     server = rpc.Server("127.0.0.1", port, port + 1, silent=True)
-    monkeypatch.setattr(search, "ThisMachine", None)
+    monkeypatch.setattr("sparsec.tuner.machines.ThisMachine", None)
     try:
         (layer,) = tuned(stack(layers=1)[0], rpc=f"127.0.0.1:{server.port}")
     finally:

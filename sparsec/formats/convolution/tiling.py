@@ -44,6 +44,14 @@ class Tiling:
         return (self.vectors, self.strip_width) if self.tall else (1, self.vectors * self.strip_width)
 
     @property
+    def reach(self) -> Pair:
+        """Of one strip, in input pixels."""
+        window = self.window
+        axes = zip(self.extent, window.strides, window.size, window.dilations, strict=True)
+        rows, columns = ((count - 1) * stride + (taps - 1) * step + 1 for count, stride, taps, step in axes)
+        return rows, columns
+
+    @property
     def lines(self) -> int:
         """For one column of the window. Line n starts at the row of the window's nth tap."""
         return min(self.window.size[0], self._period)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
+import numpy as np
 from tvm import relax, tirx
 
 from sparsec import ir
@@ -26,7 +27,7 @@ from sparsec.methods.method import Method
 from sparsec.offers import Offer
 from sparsec.ops import Convolution
 from sparsec.options import Options
-from sparsec.passes.geometry import convolution_geometry, leading_pads
+from sparsec.passes.geometry import Geometry, convolution_geometry, leading_pads
 from sparsec.passes.graph import Var
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
@@ -34,12 +35,15 @@ from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.convolution.convolution import convolution_kernel
 from sparsec.schedules.cpu.convolution.direct import direct_kernel
 from sparsec.schedules.cpu.convolution.stencil import Stencil, can_slide, stencil_kernel
+from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
 Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | Size]]
 
 _OFFERS_PER_NAME = 4  # the tuner may measure them
 _TILES_TO_BALANCE = 8  # with so many for each thread, one more or less does not matter
+_USUAL_TAPS = 64  # a larger window may be better staged row by row
+_LONGEST_ROW = 4096  # taps that 16-bit offsets can always span
 _DENSE_BLOCKS = (2, 3, 4, 6)
 _SPARSE_BLOCKS = (2, 4, 8)
 
@@ -77,16 +81,18 @@ class DepthwiseConvolution(_OnImages):
 
     def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
         geometry = convolution_geometry(layer, x, y)
-        assert geometry.window
-        stencil = Stencil.fitted("depthwise", geometry.window, geometry.usual_output, self.cpu.lanes)
-        return stencil_kernel(stencil, steps), [*geometry.sizes, x, ir.constant(format.pack(layer.weight)[0])]
+        layers, depth = (None, ()) if geometry.is_planar else (geometry.layers, geometry.depth)
+        stencil = Stencil.fitted("depthwise", geometry.window, geometry.usual_output, self.cpu.lanes, layers)
+        return stencil_kernel(stencil, steps), [*geometry.sizes, *depth, x, ir.constant(format.pack(layer.weight)[0])]
 
 
 class DirectConvolution(_OnImages):
+    def takes(self, site: Site) -> bool:
+        return super().takes(site) and _geometry(site).rank > 3
+
     def offers(self, site: Site) -> list[Offer]:
-        why = "its window is too large to stage" if _work(site) else "it has more than two image axes"
-        seconds, remark = 4 * self._dense_seconds(site), f"it runs as plain dense loops, since {why}"
-        return [Offer(self, Direct(), seconds, Direct().bytes(site.pattern), remark=remark, reserve=True)]
+        remark = "it runs as plain dense loops, since it has more than three image axes"
+        return [Offer(self, Direct(), 4 * self._dense_seconds(site), Direct().bytes(site.pattern), remark=remark)]
 
     def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
         (batch, channels, *image), (_, outputs, *result) = ir.shape_of(x), ir.shape_of(y)
@@ -97,11 +103,11 @@ class DirectConvolution(_OnImages):
 
 class TiledConvolution(_OnImages):
     def takes(self, site: Site) -> bool:
-        return super().takes(site) and bool(_work(site)) and not _is_stencil(site)
+        return super().takes(site) and _geometry(site).rank <= 3 and not _is_stencil(site)
 
     def offers(self, site: Site) -> list[Offer]:
         by_name: dict[str, list[Offer]] = defaultdict(list)
-        for offer in self._offers(site):
+        for offer in (offer for work in _works(site) for offer in self._offers(site, work)):
             by_name[offer.format.name].append(offer)
         return [offer for own in by_name.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_PER_NAME]]
 
@@ -109,22 +115,23 @@ class TiledConvolution(_OnImages):
         geometry = convolution_geometry(layer, x, y)
         tiles = costs.tile_count(format.tiling, geometry.usual_batch, geometry.usual_output)
         edges = self._band_edges(layer, format, tiles, thread_count(options.threads))
-        bands = pack_bands(format, layer.weight, edges, layer.stored)
-        arguments = [*geometry.sizes, layer.groups, len(edges) - 1, x, *map(ir.constant, (bands.table, bands.data))]
+        shifts = geometry.shifts(format.tiling.window)
+        bands = pack_bands(format, _by_parts(layer.weight, geometry, format), edges, layer.stored)
+        counts, tables = (layer.groups, len(edges) - 1, len(shifts)), (shifts, bands.table, bands.data)
+        arguments = [*geometry.sizes, *geometry.depth, *counts, x, *map(ir.constant, tables)]
         return convolution_kernel(format, layer.stored, steps, self.cpu), arguments
 
-    def _offers(self, site: Site) -> Iterator[Offer]:
-        work, pattern, spared = _work(site), site.pattern, 4 - VALUE_BYTES[site.layer.stored]
-        assert work
+    def _offers(self, site: Site, work: costs.Work) -> Iterator[Offer]:
+        pattern, parts, spared = work.pattern, len(work.shifts), 4 - VALUE_BYTES[site.layer.stored]
         for tiling in costs.tilings(work, self.cpu):
             for format in self._trees(site, tiling, work.inputs):
-                size = format.bytes(pattern) - round(format.entries(pattern) * format.block * spared)
+                size = parts * (format.bytes(pattern) - round(format.entries(pattern) * format.block * spared))
                 refusal = format.refusal(pattern)
                 seconds = math.inf if refusal else costs.tree_seconds(format, size, work, self.cpu)
                 yield Offer(self, format, seconds, size, refusal)
             # The transformed filters would not be exact in a narrower type.
             for paired in self._winograds(tiling, work.inputs) if not spared else ():
-                size, refusal = paired.bytes(pattern), paired.refusal(pattern)
+                size, refusal = parts * paired.bytes(pattern), paired.refusal(pattern)
                 seconds = math.inf if refusal else costs.winograd_seconds(paired, size, work, self.cpu)
                 remark = "Winograd's method saves a third of the products"
                 yield Offer(self, paired, seconds, size, refusal, remark=remark)
@@ -156,17 +163,42 @@ class TiledConvolution(_OnImages):
         return edges
 
 
-def _work(site: Site) -> costs.Work | None:
-    """None for more than two image axes."""
-    geometry, layer = site.geometry, site.layer
-    assert geometry and isinstance(layer, Convolution)
-    sizes = geometry.usual_batch, geometry.usual_output
-    return costs.Work(site.pattern, geometry.window, layer.groups, *sizes) if geometry.window else None
+def _geometry(site: Site) -> Geometry:
+    assert site.geometry
+    return site.geometry
+
+
+def _works(site: Site) -> Iterator[costs.Work]:
+    """The window's planes are its parts. Rows or single taps may be too, so that those in the padding are skipped."""
+    geometry, layer, pattern = _geometry(site), site.layer, site.pattern
+    assert isinstance(layer, Convolution)
+    window = geometry.window
+    dilated, sizes = max(window.dilations) > 1, [window.size]
+    sizes += [(1, window.size[1])] * (dilated or window.taps > _USUAL_TAPS)
+    sizes += [(1, 1)] * (dilated or window.size[1] > _LONGEST_ROW)
+    for size in dict.fromkeys(sizes):
+        part = replace(window, size=size)
+        shifts = geometry.shifts(part)
+        shares = {name: getattr(pattern, name) // len(shifts) for name in ("columns", "nonzeros", "empty_columns")}
+        yield costs.Work(replace(pattern, **shares), part, layer.groups, geometry.usual, geometry.usual_depth, shifts)
+
+
+def _by_parts(weight: Matrix, geometry: Geometry, format: Csf | Winograd) -> Matrix:
+    """With each row ordered by part, channel and tap, and each part filled up to whole tiles of channels."""
+    whole, part, rows = geometry.window, format.tiling.window, weight.shape[0]
+    if whole == part and len(geometry.layers) == 1:
+        return weight
+    down, across = ((size // own, own) for size, own in zip(whole.size, part.size, strict=True))
+    filters = weight.dense().reshape(rows, -1, len(geometry.layers), *down, *across).transpose(0, 2, 3, 5, 1, 4, 6)
+    widths = [(0, -size % format.channels if axis == 4 else 0) for axis, size in enumerate(filters.shape)]
+    return Matrix(np.pad(filters, widths).reshape(rows, -1))
 
 
 def _is_stencil(site: Site) -> bool:
-    work = _work(site)
-    return work is not None and work.inputs == 1 and work.groups > 1 and can_slide(work.window)
+    geometry, layer = _geometry(site), site.layer
+    assert isinstance(layer, Convolution)
+    depthwise = layer.groups > 1 and layer.weight.shape[1] == math.prod(layer.window)
+    return depthwise and geometry.rank <= 3 and can_slide(geometry.window)
 
 
 def _has_blocks(pattern: Pattern, size: int) -> bool:

@@ -41,7 +41,7 @@ _MOST_POOLED = 64  # taps, which the kernel unrolls
 
 def multiplies_integers(site: Site) -> bool:
     """A layer with three image axes is left to the fp32 kernels, as is one for which their format was asked."""
-    planar = site.geometry is not None and site.geometry.window is not None
+    planar = site.geometry is not None and site.geometry.is_planar
     return isinstance(site.layer, IntegerConvolution) and planar and site.asked != "csf"
 
 
@@ -57,7 +57,7 @@ class UnfoldedConvolution(Method):
     def offers(self, site: Site) -> Iterator[Offer]:
         """Blocks may lie along the channels or along the file's own order, so both are tried."""
         layer, geometry = site.layer, site.geometry
-        assert isinstance(layer, IntegerConvolution) and geometry and geometry.window
+        assert isinstance(layer, IntegerConvolution) and geometry
         window, batch, pixels = geometry.window, geometry.usual_batch, math.prod(geometry.usual_output)
         for whole_groups in (False, True)[: 1 + (layer.groups > 1)]:
             weight = Matrix(np.ones(layer.weight.shape, np.int8)) if whole_groups else layer.weight
@@ -151,7 +151,6 @@ class _Images:
         if not source or not source.fixed or math.prod(map(int, pool.pool_size)) > _MOST_POOLED:
             return None
         geometry = pool_geometry(pool, x, var)
-        assert geometry.window
         copies = self._unfold(source.tensor, grid_constant(None), geometry, var)
         call = kernel_call(
             self._graph, unfold.max_pool_kernel(geometry.window), [*geometry.sizes, copies], _plane_type(var, "uint8")
@@ -159,7 +158,6 @@ class _Images:
         return _Planes(self._graph.emit(call, var), source.grid, source.fixed)
 
     def _unfold(self, levels: relax.Expr, grid: relax.Expr, geometry: Geometry, reader: Var) -> relax.Expr:
-        assert geometry.window
         copies, sizes = unfold.Copies(geometry.window), geometry.sizes
         shape = [simplified(sizes.batch * sizes.channels * copies.count), simplified(copies.pitch(sizes))]
         call = kernel_call(

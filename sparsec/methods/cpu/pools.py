@@ -1,25 +1,57 @@
-"""Pools of fp32 images."""
+"""The operators on fp32 images that have a window but no weight."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from sparsec import ir
 from sparsec.epilogues.sequence import Steps
 from sparsec.hardware import Cpu
+from sparsec.ops.windows import SumWindows
 from sparsec.passes.geometry import POOLS, pool_geometry
 from sparsec.passes.graph import Var
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.shapes import is_float_tensor
+from sparsec.schedules.cpu.convolution import overlap
+from sparsec.schedules.cpu.convolution.pool import Pool, pool_kernel
 from sparsec.schedules.cpu.convolution.stencil import Stencil, can_slide, stencil_kernel
+
+_MOST_UNROLLED = 49  # taps
 
 
 def lower_pool(cpu: Cpu, lowering: Lowering, var: Var) -> None:
-    """A window that is too large to unroll is left to the default schedule."""
     graph = lowering.graph
     if graph.operator(var) not in POOLS or not is_float_tensor(var):
         return
     (x,), pool = graph.arguments(var), graph.attributes(var)
-    geometry = pool_geometry(pool, x, var)
-    if geometry.window and can_slide(geometry.window) and not pool.ceil_mode:
-        mean = "padded_mean" if pool.count_include_pad or not any(map(int, pool.padding)) else "mean"
-        kind, steps = "max" if "max" in str(graph.operator(var)) else mean, Steps.of(())
-        kernel = stencil_kernel(Stencil.fitted(kind, geometry.window, geometry.usual_output, cpu.lanes), steps)
-        bind_kernel(graph, var, kernel, [*geometry.sizes, x, ir.constant(steps.constants())])
+    if pool.ceil_mode or not str(pool.layout).startswith("NC"):
+        return
+    mean = "padded_mean" if pool.count_include_pad or not any(map(int, pool.padding)) else "mean"
+    kind, geometry = "max" if "max" in str(graph.operator(var)) else mean, pool_geometry(pool, x, var)
+    if geometry.is_planar and geometry.window.taps <= _MOST_UNROLLED and can_slide(geometry.window):
+        steps, stencil = Steps.of(()), Stencil.fitted(kind, geometry.window, geometry.usual_output, cpu.lanes)
+        bind_kernel(graph, var, stencil_kernel(stencil, steps), [*geometry.sizes, x, ir.constant(steps.constants())])
+        return
+    size, strides, dilations = (_three(list(map(int, own)), 1) for own in (pool.pool_size, pool.strides, pool.dilation))
+    (batch, channels, *image), pads = ir.shape_of(x), list(map(int, pool.padding))[: len(pool.pool_size)]
+    sizes = [batch * channels, *_three(image, 1), *_three(ir.shape_of(var)[2:], 1), *_three(pads, 0)]
+    bind_kernel(graph, var, pool_kernel(Pool(kind, size, strides, dilations, cpu.lanes)), [*sizes, x])
+
+
+def lower_sum_of_windows(cpu: Cpu, lowering: Lowering, var: Var) -> None:
+    graph = lowering.graph
+    if not (spec := graph.spec(var, SumWindows)) or not is_float_tensor(var):
+        return
+    (columns, *pads), rank = graph.arguments(var), len(spec.strides)
+    shape = ir.shape_of(columns)
+    window, places = shape[2 : 2 + rank], shape[2 + rank :]
+    fixed = rank <= 3 and all(isinstance(size, int) for size in window)
+    if fixed and spec.strides[-1] <= overlap.MOST_PHASES and window[-1] <= overlap.MOST_COLUMNS:
+        kernel = overlap.overlap_kernel(*(_three(own, 1) for own in (window, spec.strides, spec.dilations)), cpu.lanes)
+        sizes = [math.prod(shape[:2]), *_three(places, 1), *_three(ir.shape_of(var)[2:], 1), *_three(pads, 0)]
+        bind_kernel(graph, var, kernel, [*sizes, columns])
+
+
+def _three(values: Sequence[Any], filler: int) -> tuple[Any, ...]:
+    return (filler, filler, *values)[-3:]

@@ -8,9 +8,12 @@ from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Convolution, Layer, Linear
+from sparsec.ops.windows import SumWindows
 from sparsec.passes.geometry import POOLS
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.shapes import float_tensor, reshaped, same_shape
+from sparsec.passes.shapes import float_tensor, is_view, reshaped, same_shape
+
+_FEW_PIXELS = 16  # would leave a tile's lanes empty
 
 
 def simplify_convolutions() -> tvm.transform.Pass:
@@ -22,6 +25,8 @@ def simplify_convolutions() -> tvm.transform.Pass:
                 _as_linear(graph, var, layer)
             if graph.operator(var) in POOLS:
                 _reduce_whole_image(graph, var)
+            if graph.spec(var, SumWindows):
+                _keep_channels_first(graph, graph.arguments(var)[0])
 
     return graph_pass("SimplifyConvolutions", rewrite)
 
@@ -39,11 +44,41 @@ def _absorb_padding(graph: Graph, var: Var, layer: Convolution) -> None:
 
 
 def _reduce_whole_image(graph: Graph, var: Var) -> None:
-    """Older classifiers spell their global pool with a window."""
-    (x,), pool = graph.arguments(var), graph.attributes(var)
-    if not any(map(int, pool.padding)) and same_shape(ir.shape_of(x)[2:], [int(size) for size in pool.pool_size]):
-        reduce = relax.op.max if "max" in str(graph.operator(var)) else relax.op.mean
+    """Older classifiers spell their global pool with a window, and some with one that is far larger than the image."""
+    (x,), pool, maximum = graph.arguments(var), graph.attributes(var), "max" in str(graph.operator(var))
+    image, pads = ir.shape_of(x)[2:], [int(pad) for pad in pool.padding]
+    axes = zip(image, map(int, pool.pool_size), map(int, pool.dilation), pads, strict=False)
+    covers = all(isinstance(size, int) and step == 1 and taps - pad >= size > 0 for size, taps, step, pad in axes)
+    alone = str(pool.layout).startswith("NC") and same_shape(ir.shape_of(var)[2:], [1] * len(image))
+    if covers and alone and (maximum or not pool.count_include_pad or not any(pads)):
+        reduce = relax.op.max if maximum else relax.op.mean
         graph.replace(var, reduce(x, list(range(2, x.ty.ndim)), keepdims=True))
+
+
+def _keep_channels_first(graph: Graph, columns: relax.Expr) -> None:
+    """A transposed convolution's product is a linear layer between transpositions, which a 1×1 window spares."""
+    while is_view(graph, columns):
+        columns = graph.arguments(columns)[0]
+    product = _before_swap(graph, columns)
+    layer = None if product is None else graph.spec(product, Linear)
+    if not layer or type(layer) is not Linear or layer.epilogue:
+        return
+    *leading, outputs, pixels = shape = ir.shape_of(columns)
+    few = isinstance(pixels, int) and pixels < _FEW_PIXELS
+    if not few and (x := _before_swap(graph, graph.arguments(product)[0])) is not None:
+        image = reshaped(graph, x, [math.prod(leading), layer.weight.shape[1], pixels], columns)
+        own = {field.name: getattr(layer, field.name) for field in fields(Layer)}
+        pointwise = Convolution(**own, window=(1,), strides=(1,), dilations=(1,), groups=1, pads=(0, 0))
+        result = graph.emit(ir.call(pointwise, [image], float_tensor(math.prod(leading), outputs, pixels)), columns)
+        graph.replace(columns, relax.op.reshape(result, shape))
+
+
+def _before_swap(graph: Graph, var: relax.Expr) -> relax.Expr | None:
+    """The tensor whose last two axes it has swapped."""
+    if graph.operator(var) != "permute_dims" or (axes := graph.attributes(var).axes) is None:
+        return None
+    rank = var.ty.ndim
+    return graph.arguments(var)[0] if list(map(int, axes)) == [*range(rank - 2), rank - 1, rank - 2] else None
 
 
 def _sees_whole_image(layer: Convolution, x: relax.Expr) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax
 
 from sparsec import ir
 from sparsec.errors import ModelError, UnsupportedError
@@ -18,6 +18,7 @@ from sparsec.frontend.onnx.values import Value, dtype_of
 from sparsec.frontend.onnx.windows import convolution_window, padding_mode, steps_of
 from sparsec.ir import Size
 from sparsec.ops.weights import Convolve
+from sparsec.ops.windows import SumWindows
 
 
 @operator("Conv")
@@ -119,17 +120,8 @@ def _sum_windows(
     before: Sequence[Size],
 ) -> Value:
     """From [batch, channels, *window, *places] to [batch, channels, *size]."""
-    rank = len(size)
-
-    def element(index: list[tirx.Expr], source: te.Tensor, before: list[Size]) -> tirx.Expr:
-        taps = [te.reduce_axis((0, source.shape[2 + axis])) for axis in range(rank)]
-        places, inside = [], []
-        for axis, tap in enumerate(taps):
-            offset = index[2 + axis] + before[axis] - tap.var * dilations[axis]
-            places.append(offset // strides[axis])
-            inside += [offset >= 0, equal(offset % strides[axis], 0), places[-1] < source.shape[2 + rank + axis]]
-        entry = source(*index[:2], *taps, *places)
-        return te.sum(tirx.if_then_else(all_of(inside), entry, tirx.const(0, source.dtype)), axis=taps)
-
-    shape = graph.settle([*graph.shape(columns)[:2], *size])
-    return graph.generate("sum_windows", shape, element, graph.tensor(columns), [expression(pad) for pad in before])
+    columns = graph.tensor(columns)
+    kind = relax.TensorType(
+        [expression(n) for n in graph.settle([*graph.shape(columns)[:2], *size])], dtype_of(columns)
+    )
+    return graph.emit(ir.call(SumWindows(tuple(strides), tuple(dilations)), [columns, *map(expression, before)], kind))

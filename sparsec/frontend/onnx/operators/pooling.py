@@ -31,7 +31,7 @@ def global_pool(node: Node) -> Value:
 def max_pool(node: Node) -> Value:
     window = _rounded_down(_window(node))
     if _is_plain(node, window):
-        largest = _relax_pool(node, "max", window)
+        largest = _relax_pool(node, "max", window, node.value(0))
     else:
         lowest = -np.inf if is_float(node.value(0)) else int(np.iinfo(node.dtype(0)).min)
         largest = _reduce(node, window, te.max, tirx.const(lowest, node.dtype(0)), node.tensor(0))
@@ -44,7 +44,7 @@ def average_pool(node: Node) -> Value:
     with_pads &= not all(same(pad, 0) for pad in window.pads) or max(window.dilations) > 1
     window = window if with_pads else _rounded_down(window)
     if _is_plain(node, window) and max(window.dilations) == 1:
-        return _relax_pool(node, "avg", window, count_include_pad=with_pads)
+        return _relax_pool(node, "avg", window, node.value(0), count_include_pad=with_pads)
     rank, image = len(window.sizes), node.shape(0)[2:]
     counted, inner = image, window
     if with_pads and window.overhangs and max(window.dilations) > 1:
@@ -99,10 +99,10 @@ def _is_plain(node: Node, window: Window) -> bool:
     return fixed and not window.overhangs and len(window.sizes) <= 3 and node.dtype(0) == "float32"
 
 
-def _relax_pool(node: Node, kind: str, window: Window, **more: bool) -> relax.Expr:
-    pool = getattr(relax.op.nn, f"{kind}_pool{len(window.sizes)}d")
-    result = node.graph.emit(pool(node.tensor(0), window.sizes, window.strides, window.pads, window.dilations, **more))
-    return node.graph.conform(result, [*node.shape(0)[:2], *window.output])
+def _relax_pool(node: Node, kind: str, window: Window, value: Value, **more: bool) -> relax.Expr:
+    graph, pool = node.graph, getattr(relax.op.nn, f"{kind}_pool{len(window.sizes)}d")
+    result = graph.emit(pool(graph.tensor(value), window.sizes, window.strides, window.pads, window.dilations, **more))
+    return graph.conform(result, [*graph.shape(value)[:2], *window.output])
 
 
 def _taps(
@@ -123,7 +123,11 @@ def _reduce(node: Node, window: Window, reducer: Callable, outside: tirx.Expr, t
     return node.graph.generate("pool", shape, element, tensor, list(window.pads))
 
 
-def _sum(node: Node, window: Window, value: Value) -> relax.Expr:
+def _sum(node: Node, window: Window, value: Value) -> Value:
+    rounded = _rounded_down(window)
+    if _is_plain(node, rounded) and max(window.dilations) == 1:
+        mean = _relax_pool(node, "avg", rounded, value, count_include_pad=True)
+        return node.graph.apply("multiply", mean, float(product(window.sizes)))
     return _reduce(node, window, te.sum, tirx.const(0, node.dtype(0)), node.graph.tensor(value))
 
 

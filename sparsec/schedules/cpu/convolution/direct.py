@@ -1,4 +1,4 @@
-"""Plain loops for the convolutions that the tiled kernel cannot take, such as those of volumes."""
+"""Plain loops for the convolutions that the tiled kernel cannot take, such as those of four image axes."""
 
 from contextlib import ExitStack
 from functools import cache

@@ -51,7 +51,7 @@ class Results:
 
 @cache
 def finishing_routine(steps: Steps, tiling: Tiling) -> tirx.PrimFunc:
-    """(sums, rows, vectors, step, room, *results): store one strip of any shape.
+    """(sums, rows, first, vectors, step, room, *results): store one strip of any shape, from its vector `first` on.
 
     The vectors are `step` pixels apart, and nothing is written from `room` on. Where the image is narrower than the
     strip, a vector spills into the next row, which the next vector then overwrites.
@@ -59,12 +59,12 @@ def finishing_routine(steps: Steps, tiling: Tiling) -> tirx.PrimFunc:
     lanes, width = tiling.lanes, tiling.strip_width
     with function("finish_pixels", (steps, lanes, width, tiling.vectors)) as f:
         sums = f.pointer("sums")
-        rows, vectors, step, room = map(f.integer, ("rows", "vectors", "step", "room"))
+        rows, first, vectors, step, room = map(f.integer, ("rows", "first", "vectors", "step", "room"))
         results = Results.declare(f, steps)
         with loop(rows) as row:
             own = results.at(row)
             constants = own.channel_constants(width)
-            with loop(vectors) as number:
+            with loop(first, vectors) as number:
                 total, pixel = sums.load((row * tiling.vectors + number) * lanes, width), let(number * step)
                 store_before(own.y + pixel, own.finished(total, constants, pixel, width), room - pixel)
     return f.built

@@ -19,5 +19,18 @@ class Sizes(NamedTuple, Generic[Number]):
     pad_left: Number
 
 
+class Depth(NamedTuple, Generic[Number]):
+    """The axis along which a volume's planes are stacked."""
+
+    inputs: Number
+    outputs: Number
+    pad: Number
+    stride: Number
+
+
+def declare_depth(f: Function) -> Depth[Expr]:
+    return Depth(*(f.integer(f"depth_{name}") for name in Depth._fields))
+
+
 def declare_sizes(f: Function) -> Sizes[Expr]:
     return Sizes(*(f.integer(name) for name in Sizes._fields))

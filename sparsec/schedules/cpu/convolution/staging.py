@@ -14,10 +14,13 @@ _UNROLLED_COLUMNS = 7
 
 @cache
 def staging_routine(tiling: Tiling) -> tirx.PrimFunc:
-    """(x, staged, channels, height, width, top, left), where the strip's first window starts at (top, left)."""
+    """(x, staged, channels, pitch, height, width, top, left): the strip's first window starts at (top, left).
+
+    The channels are `pitch` pixels apart. With a height of 0, all is padding.
+    """
     with function("stage_pixels", tiling) as f:
         x, staged = f.pointer("x"), f.pointer("staged")
-        strip = _Strip(tiling, x, staged, *map(f.integer, ("channels", "height", "width", "top", "left")))
+        strip = _Strip(tiling, x, staged, *map(f.integer, ("channels", "pitch", "height", "width", "top", "left")))
         if tiling.window.strides[1] > 2:
             strip.stage_singly()
         elif tiling.tall:
@@ -33,6 +36,7 @@ class _Strip:
     x: Pointer
     staged: Pointer
     channels: Expr
+    pitch: Expr
     height: Expr
     width: Expr
     top: Expr
@@ -112,7 +116,7 @@ class _Strip:
         return self.left + across * self.tiling.window.dilations[1]
 
     def _source(self, channel: Expr, row: Expr) -> Pointer:
-        return self.x + (channel * self.height + row) * self.width
+        return self.x + (channel * self.pitch + row * self.width)
 
     def _line(self, channel: Expr, across: Index, line: Index) -> Pointer:
         tiling = self.tiling

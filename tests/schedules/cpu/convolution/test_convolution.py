@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import sparsec
 from sparsec import compiler, ir
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Tiling
@@ -15,8 +16,9 @@ from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.geometry import convolution_geometry
 from sparsec.passes.graph import graph_pass
-from tests.graphs import Graph, onnxruntime_outputs
+from tests.graphs import Graph, assert_matches_onnxruntime, onnxruntime_outputs
 from tests.images import cpu_with, filters
+from tests.networks import kernels
 
 LANES = st.sampled_from([4, 8, 16])
 
@@ -33,7 +35,7 @@ def windows(draw, ranks=(1, 2, 2, 2), pads=3):
     def each(*choices):
         return [draw(st.sampled_from(choices)) for _ in range(rank)]
 
-    size, strides, dilations = each(3, 1, 2, 3, 5, 8), each(1, 1, 2, 2, 3, 5), each(1, 1, 1, 2, 3)
+    size, strides, dilations = each(3, 1, 2, 3, 5, 8 if rank < 3 else 4), each(1, 1, 2, 2, 3, 5), each(1, 1, 1, 2, 3)
     edges = [draw(st.integers(0, min(pads, taps - 1) if pads < 3 else pads)) for taps in size * 2]
     least = [max((size[a] - 1) * dilations[a] + 1 - edges[a] - edges[rank + a], 1) for a in range(rank)]
     images = [least, *([low + draw(st.integers(0, most)) for low in least] for most in (9, 70 if rank < 3 else 5))]
@@ -69,7 +71,7 @@ def with_epilogue(g, x, weight, **attributes):
 
 
 @quick(24)
-@given(windows(), LANES, st.data())
+@given(windows(ranks=(1, 2, 2, 3)), LANES, st.data())
 def test_tiled_convolutions(case, lanes, data):
     attributes, images = case
     groups, inputs, outputs = (data.draw(st.integers(*bounds)) for bounds in ((1, 3), (2, 9), (1, 14)))
@@ -81,19 +83,22 @@ def test_tiled_convolutions(case, lanes, data):
     weight = filters(g, groups * outputs, inputs, *attributes["kernel_shape"], sparsity=sparsity)
     y = with_epilogue(g, dynamic_input(g, groups * inputs, images), weight, group=groups, **attributes)
 
+    whole_rows, whole_columns = data.draw(st.sampled_from([(True, True), (False, True), (False, False)]))
+
     def reformat(window):
-        return Csf(Tiling(window, lanes, vectors, strips, tall), channels, block, height, family)
+        part = replace(window, size=(window.size[0] if whole_rows else 1, window.size[1] if whole_columns else 1))
+        return Csf(Tiling(part, lanes, vectors, strips, tall), channels, block, height, family)
 
     compare(g, y, groups * inputs, images, lanes, reformat)
 
 
 @quick(6)
-@given(windows(ranks=[2]), LANES, st.integers(1, 2), st.integers(1, 2), st.sampled_from([2, 4, 14]))
-def test_paired_rows(case, lanes, groups, strips, vectors):
+@given(windows(ranks=[2, 3]), LANES, st.integers(1, 2), st.integers(1, 2), st.sampled_from([2, 4, 14]))
+def test_winograd(case, lanes, groups, strips, vectors):
     attributes, images = case
     for name, value in (("kernel_shape", 3), ("strides", 1), ("dilations", 1)):
-        attributes[name][0] = value
-    images = [[height + 2, width] for height, width in images]
+        attributes[name][-2] = value
+    images = [[*depth, height + 2, width] for *depth, height, width in images]
     g = Graph()
     weight = filters(g, groups * 7, 5, *attributes["kernel_shape"], sparsity=0.2)
     y = with_epilogue(g, dynamic_input(g, groups * 5, images), weight, group=groups, **attributes)
@@ -101,7 +106,7 @@ def test_paired_rows(case, lanes, groups, strips, vectors):
 
 
 @quick(8)
-@given(windows(), LANES, st.integers(2, 5), st.integers(1, 2))
+@given(windows(ranks=(1, 2, 2, 3)), LANES, st.integers(2, 5), st.integers(1, 2))
 def test_depthwise_convolutions(case, lanes, channels, multiplier):
     attributes, images = case
     g = Graph()
@@ -110,8 +115,12 @@ def test_depthwise_convolutions(case, lanes, channels, multiplier):
     compare(g, y, channels, images, lanes)
 
 
-@quick(10)
-@given(windows(pads=2), LANES, st.sampled_from([("MaxPool", None), ("AveragePool", 0), ("AveragePool", 1)]))
+@quick(20)
+@given(
+    windows(ranks=(1, 2, 2, 3), pads=2),
+    LANES,
+    st.sampled_from([("MaxPool", None), ("AveragePool", 0), ("AveragePool", 1)]),
+)
 def test_pools(case, lanes, kind):
     (attributes, images), (operator, with_pads) = case, kind
     spans = [(taps - 1) * step for taps, step in zip(attributes["kernel_shape"], attributes["dilations"], strict=True)]
@@ -122,15 +131,95 @@ def test_pools(case, lanes, kind):
     compare(g, g.op(operator, dynamic_input(g, 3, images), **attributes), 3, images, lanes)
 
 
-@quick(4)
-@given(windows(ranks=[3]), st.integers(1, 2))
-def test_volumes_take_the_plain_path_and_say_so(case, groups):
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize(
+    ("operator", "attributes"),
+    [
+        ("MaxPool", {"kernel_shape": [13, 13], "pads": [6] * 4}),
+        ("MaxPool", {"kernel_shape": [9, 12], "strides": [2, 7], "dilations": [1, 2], "pads": [4, 11, 4, 11]}),
+        ("AveragePool", {"kernel_shape": [40, 40], "strides": [40, 40], "ceil_mode": 1}),
+        (
+            "AveragePool",
+            {"kernel_shape": [9, 9], "strides": [3, 3], "pads": [4] * 4, "ceil_mode": 1, "count_include_pad": 1},
+        ),
+        ("LpPool", {"kernel_shape": [8, 8], "pads": [4] * 4}),
+    ],
+)
+def test_large_windows_of_a_pool(operator, attributes, lanes):
+    g, images = Graph(), [(7, 7), (20, 33), (45, 81)]
+    module = compare(g, g.op(operator, dynamic_input(g, 3, images), **attributes), 3, images, lanes)
+    assert any(name.endswith("_pool") for name in kernels(module, {"x": g.random(1, 3, 7, 7)}))
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_a_pool_wider_than_its_image_is_a_reduction(operator):
+    g, feed = Graph(), {"x": Graph().random(2, 5, 7, 7)}
+    y = g.op(operator, g.input("x", [2, 5, 7, 7]), kernel_shape=[320, 320], strides=[320, 320], ceil_mode=1)
+    assert not any("pool" in name for name in kernels(assert_matches_onnxruntime(g.model(y), feed), feed))
+
+
+def test_a_large_max_pool_keeps_nan():
+    g, x = Graph(), np.zeros((1, 1, 30, 30), np.float32)
+    x[0, 0, 3, 20] = np.nan
+    model = g.model(g.op("MaxPool", g.input("x", x.shape), kernel_shape=[9, 9], pads=[4] * 4))
+    (y,) = sparsec.compile(model, verify=False).run(None, {"x": x})
+    assert np.isnan(y[0, 0, :8, 16:25]).all() and np.isnan(y).sum() == 8 * 9
+
+
+@quick(8)
+@given(windows(ranks=(1, 2, 2, 3), pads=2), LANES, st.integers(1, 2))
+def test_transposed_convolutions(case, lanes, groups):
     attributes, images = case
+    g, extra = Graph(), [stride // 2 for stride in attributes["strides"]]
+    weight, images = (
+        filters(g, 3 * groups, 2, *attributes["kernel_shape"], sparsity=0.5),
+        [np.add(i, 4) for i in images],
+    )
+    x = dynamic_input(g, 3 * groups, images)
+    y = g.op("ConvTranspose", x, weight, g.random(2 * groups), group=groups, output_padding=extra, **attributes)
+    module = compare(g, y, 3 * groups, images, lanes)
+    assert "sum_windows" in kernels(module, {"x": g.random(1, 3 * groups, *images[0])})
+
+
+@pytest.mark.parametrize(
+    ("operator", "image", "shape", "attributes"),
+    [
+        ("Conv", (16, 5, 12, 12), (32, 16, 3, 3, 3), {"pads": [1] * 6}),
+        ("Conv", (64, 5, 6, 7), (32, 64, 3, 1, 1), {"pads": [1, 0, 0] * 2}),
+        ("Conv", (3, 4, 64, 64), (32, 3, 2, 16, 16), {"strides": [2, 16, 16]}),
+        ("Conv", (64, 20, 20), (32, 64, 3, 3), {"pads": [24] * 4, "dilations": [24, 24]}),
+        ("Conv", (1, 140, 140), (8, 1, 130, 130), {}),
+        ("ConvTranspose", (64, 9, 9), (64, 8, 4, 4), {"strides": [2, 2]}),
+    ],
+)
+def test_every_kind_of_window_makes_a_sparse_layer(operator, image, shape, attributes):
     g = Graph()
-    weight = filters(g, 3 * groups, 2, *attributes["kernel_shape"], sparsity=0.5)
-    y = with_epilogue(g, dynamic_input(g, 2 * groups, images), weight, group=groups, **attributes)
-    layer = compare(g, y, 2 * groups, images, 8).layers[0]
-    assert layer.format == "dense" and "more than two image axes" in layer.reason
+    model = g.model(g.op(operator, g.input("x", [1, *image]), filters(g, *shape), **attributes))
+    assert assert_matches_onnxruntime(model, {"x": g.random(1, *image)}).layers[0].format == "csf"
+
+
+def test_four_image_axes_take_the_plain_path_and_say_so():
+    g = Graph()
+    x, weight = g.random(1, 2, 3, 4, 3, 5), filters(g, 3, 2, 2, 2, 2, 2, sparsity=0.5)
+    module = sparsec.compile(g.model(g.op("Conv", g.input("x", x.shape), weight)), verify=False)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (2,) * 4, (2, 3, 4, 5))
+    np.testing.assert_allclose(
+        module.run(None, {"x": x})[0], np.einsum("ncabdeijkl,ocijkl->noabde", windows, weight), atol=1e-5
+    )
+    assert "more than three image axes" in module.layers[0].reason
+
+
+@pytest.mark.parametrize("strips", [1, 2])
+def test_tiles_that_overlap_give_the_same_bits_on_any_threads(strips):
+    """The last tile starts on an odd row, so Winograd's method pairs the shared rows otherwise than its neighbour."""
+    g, images = Graph(), [(7, 8), (19, 20), (57, 57)]
+    y = g.op("Conv", dynamic_input(g, 16, images), filters(g, 8, 16, 3, 3, sparsity=0), pads=[1] * 4)
+    module = compare(g, y, 16, images, 8, lambda window: Winograd(Tiling(window, 8, 14, strips), 16, 4))
+    x = g.random(1, 16, 57, 57)
+    (first,) = module.with_threads(1).run(None, {"x": x})
+    # Each row comes from the upper tile, as it does in an image that has no overlap.
+    np.testing.assert_array_equal(first[:, :, :55], module.run(None, {"x": x[:, :, :56]})[0][:, :, :55])
+    assert {module.run(None, {"x": x})[0].tobytes() for _ in range(300)} == {first.tobytes()}
 
 
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
@@ -138,9 +227,3 @@ def test_automatic_padding_follows_a_dynamic_size(mode):
     g, images = Graph(), [(4, 4), (9, 14), (30, 21)]
     x = g.op("Conv", dynamic_input(g, 4, images), filters(g, 6, 4, 4, 3, sparsity=0.5), strides=[2, 2], auto_pad=mode)
     compare(g, g.op("Conv", x, filters(g, 6, 1, 2, 2, sparsity=0), group=6, auto_pad="SAME_UPPER"), 4, images, 8)
-
-
-def test_a_window_too_large_to_stage_takes_the_plain_path():
-    g, images = Graph(), [(130, 130), (131, 133), (130, 140)]
-    y = g.op("Conv", dynamic_input(g, 1, images), filters(g, 2, 1, 130, 130))
-    assert "too large to stage" in compare(g, y, 1, images, 8).layers[0].reason
