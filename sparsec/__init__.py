@@ -7,6 +7,12 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+if sys.platform != "linux":
+    raise ImportError(
+        f"sparsec runs only on Linux, and this is {sys.platform}. On Windows, use it under WSL (`wsl --install`); "
+        "on macOS or Windows, in a container such as `docker run -it python:3.12 bash`"
+    )
+
 from sparsec.errors import (
     InputError,
     ModelError,
@@ -25,13 +31,15 @@ from sparsec.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from sparsec.compiler import compile
+    from sparsec.runtime.standalone.session import session
     from sparsec.tools.analyze import analyze
     from sparsec.tools.benchmark import benchmark
     from sparsec.tools.profile import profile
     from sparsec.tools.prune import prune
 
 _TOOLS = ("analyze", "benchmark", "profile", "prune")
-_LAZY = {"compile": "sparsec.compiler"} | {name: f"sparsec.tools.{name}" for name in _TOOLS}
+_LAZY = {"compile": "sparsec.compiler", "session": "sparsec.runtime.standalone.session"}
+_LAZY |= {name: f"sparsec.tools.{name}" for name in _TOOLS}
 
 __all__ = [
     "Conversation",
@@ -52,6 +60,7 @@ __all__ = [
     "load",
     "profile",
     "prune",
+    "session",
 ]
 
 

@@ -1,6 +1,7 @@
 """The wheel, and an install from git, each work away from the checkout. Both borrow this environment's packages."""
 
 import os
+import re
 import shutil
 import site
 import sys
@@ -57,3 +58,10 @@ def test_an_install_from_git(checkout):
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
         run_program(*git, *command)
     install_and_use(f"git+{checkout.as_uri()}", checkout)
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_another_system_is_told_of_wsl_and_containers(system):
+    script = f"import sys; sys.platform = {system!r}; import sparsec"
+    said = run_program(sys.executable, "-c", script, status=1, cwd=ROOT).stderr
+    assert re.search(rf"ImportError: sparsec runs only on Linux, and this is {system}.*WSL.*container", said)

@@ -6,6 +6,8 @@ from pathlib import Path
 from sparsec import hardware
 from sparsec.runtime import toolchain
 
+C_LIBRARY, ONNX_FILE = "lib/libsparsec.so", "model.onnx"
+
 _HERE = Path(__file__).parent
 _PACKAGE = _HERE.parent.parent
 _VERBATIM = _HERE / "files"
@@ -17,7 +19,7 @@ def standalone_files(triple: str) -> dict[str, bytes]:
     """By their names in the module's folder."""
     paths = sorted(path for path in _VERBATIM.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     files = {path.relative_to(_VERBATIM).as_posix(): path.read_bytes() for path in paths}
-    return files | _python_loader() | {"lib/libsparsec.so": _c_library(triple)}
+    return files | _python_loader() | {C_LIBRARY: c_library(triple)}
 
 
 def feature_macros() -> list[str]:
@@ -27,10 +29,10 @@ def feature_macros() -> list[str]:
     return [f"-DX86_FEATURES={', '.join(x86)}", f"-DARM_FEATURES={', '.join(arm)}"]
 
 
-def _c_library(triple: str) -> bytes:
+def c_library(triple: str) -> bytes:
     headers, macros = _VERBATIM / "include", feature_macros()
     objects = [toolchain.compile_c(source, triple, headers, macros) for source in sorted(_HERE.glob("loader/*.c"))]
-    return toolchain.link(objects, "sparsec_*", triple, ["-Wl,-soname,libsparsec.so"])
+    return toolchain.link(objects, "sparsec_*; RegisterCustomOps", triple, ["-Wl,-soname,libsparsec.so,-Bsymbolic"])
 
 
 def _python_loader() -> dict[str, bytes]:

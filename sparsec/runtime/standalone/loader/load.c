@@ -120,6 +120,14 @@ static const char* choose_variant(const char* folder, const char* variants) {
   return NULL;
 }
 
+static bool find_functions(sparsec_model* model) {
+  model->run = dlsym(model->library, "sparsec_module_run");
+  model->step = dlsym(model->library, "sparsec_module_step");
+  model->close = dlsym(model->library, "sparsec_module_close");
+  model->error = dlsym(model->library, "sparsec_module_error");
+  return model->run && model->close && model->error;
+}
+
 static bool open_library(sparsec_model* model, const char* folder, const char* variant, int threads) {
   char path[PATH_MAX];
   snprintf(path, sizeof path, "%s", folder);
@@ -127,20 +135,21 @@ static bool open_library(sparsec_model* model, const char* folder, const char* v
   model->library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!model->library) return fail("cannot open the module's library: %s", dlerror());
   void* (*open_module)(const void*, int64_t, int) = dlsym(model->library, "sparsec_module_open");
-  model->run = dlsym(model->library, "sparsec_module_run");
-  model->step = dlsym(model->library, "sparsec_module_step");
-  model->close = dlsym(model->library, "sparsec_module_close");
-  model->error = dlsym(model->library, "sparsec_module_error");
-  if (!open_module || !model->run || !model->close || !model->error) return fail("%s is not a module's library", path);
+  if (!open_module || !find_functions(model)) return fail("%s is not a module's library", path);
   model->module = open_module(model->weights.data, (int64_t)model->weights.bytes, threads);
   return model->module || fail("%s", model->error());
 }
 
+static bool describe(sparsec_model* model, const char* manifest) {
+  const char* weights = json_member(json_member(manifest, "files"), "weights.bin");
+  append(model->weights_digest, sizeof model->weights_digest, "", json_member(weights, "sha256"));
+  return read_ports(json_member(manifest, "inputs"), &model->inputs) &&
+         read_ports(json_member(manifest, "outputs"), &model->outputs);
+}
+
 static bool open_model(sparsec_model* model, const char* folder, const char* manifest, int threads) {
   const char* variant = choose_variant(folder, json_member(manifest, "variants"));
-  return variant && check_files(folder, manifest, &model->weights) &&
-         read_ports(json_member(manifest, "inputs"), &model->inputs) &&
-         read_ports(json_member(manifest, "outputs"), &model->outputs) &&
+  return variant && check_files(folder, manifest, &model->weights) && describe(model, manifest) &&
          read_decoder(json_member(variant, "decoder"), &model->inputs, &model->decoder) &&
          open_library(model, folder, variant, threads);
 }
@@ -160,10 +169,18 @@ sparsec_model* sparsec_load(const char* folder, int threads) {
   return NULL;
 }
 
+sparsec_model* sparsec_borrow(const char* manifest, void* library, void* module) {
+  sparsec_model* model = malloc(sizeof *model);
+  if (model) *model = (sparsec_model){.borrowed = true, .library = library, .module = module};
+  if (model ? describe(model, manifest) && find_functions(model) : fail("out of memory")) return model;
+  sparsec_free(model);
+  return NULL;
+}
+
 void sparsec_free(sparsec_model* model) {
   if (!model) return;
-  if (model->module) model->close(model->module);
-  if (model->library) dlclose(model->library);
+  if (model->module && !model->borrowed) model->close(model->module);
+  if (model->library && !model->borrowed) dlclose(model->library);
   if (model->weights.data) munmap(model->weights.data, model->weights.bytes);
   for (size_t at = 0; at < model->decoder.cache_count; at++) free(model->decoder.caches[at].shape);
   free(model->decoder.caches);

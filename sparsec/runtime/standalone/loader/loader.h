@@ -6,6 +6,8 @@
 #include <sparsec.h>
 #include <stdbool.h>
 
+enum { SHA256_BLOCK = 64, SHA256_DIGITS = 64 };
+
 typedef struct {
   sparsec_port* ports;
   size_t count;
@@ -35,6 +37,8 @@ struct sparsec_model {
   Ports inputs, outputs;
   Decoder decoder;
   Mapping weights;
+  char weights_digest[SHA256_DIGITS + 1];
+  bool borrowed; /* the library and the module are another loader's */
   void* library;
   void* module;
   int (*run)(void* module, const int64_t* request, int64_t* reply, double* marks);
@@ -45,6 +49,9 @@ struct sparsec_model {
 
 /* load.c. It sets this thread's last error, and is always false. */
 bool fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+/* For Python, which has opened the library and the module, and closes them after sparsec_free. Not in the C API. */
+sparsec_model* sparsec_borrow(const char* manifest, void* library, void* module);
 
 /* files.c. The manifest's text, or NULL. The caller frees it. */
 char* read_manifest(const char* folder);
@@ -62,7 +69,6 @@ bool json_equals(const char* value, const char* plain);
 char* json_string(const char* value); /* the caller frees it */
 
 /* sha256.c */
-enum { SHA256_BLOCK = 64, SHA256_DIGITS = 64 };
 typedef struct {
   uint32_t state[8];
   uint64_t bytes;
