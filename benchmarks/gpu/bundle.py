@@ -7,44 +7,40 @@ import argparse
 import json
 import shutil
 import sys
+import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 import sparsec
-from benchmarks.gpu.device.cases import EPSILON, patterns_for
+from benchmarks.gpu.device.cases import EPSILON, described, patterns_for
+from benchmarks.gpu.device.summary import HEADLINES
+from benchmarks.gpu.networks import Whole, small_models, timed_models
 from benchmarks.gpu.trials import build_trial
 from sparsec import hardware
 from sparsec.epilogues import Norm
-from sparsec.formats.cuda import Blocks, GpuFormat, TwoOfFour, gpu_formats
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, Fragments, GpuFormat, TwoOfFour, gpu_formats
 from sparsec.schedules.cuda.layer import schedules_for
-from tests.cuda import models
 from tests.graphs import onnxruntime_outputs
 
 Job = dict[str, Any]
-Case = tuple[tuple[int, int], tuple[int, ...], str]  # outputs and inputs; tokens; "edges", "normed" or "timed"
-Model = tuple[str, onnx.ModelProto, dict[str, np.ndarray], dict[str, Any]]  # with its inputs and compile options
 
-CASES: tuple[Case, ...] = (
-    ((259, 331), (1, 7, 33, 129), "edges"),
-    ((772, 200), (1, 129, 299), "normed"),
-    ((4096, 4096), (1, 16, 128, 4096), "timed"),
-    ((3072, 768), (1, 16, 128, 1024), "timed"),
+NARROW_FORMATS = (
+    Fragments(half=True, codes=Codes("uint4", 32)),
+    Fragments(codes=Codes("uint4", 32)),
+    Fragments(codes=Codes("bfloat16")),
+    TwoOfFour(half=True, codes=Codes("uint8", 16)),
+    Bitmask(half=True, codes=Codes("int8")),
+    Csr(codes=Codes("int8")),
 )
+_MOST_BYTES = 60e6
+_MOST_ONNX_BYTES = 50e6  # of a model that is shipped for onnxruntime too
+_SECONDS = {"trial": 45, "model": 45, "peer": 45, "onnxruntime": 20, "pytorch": 130, "sanitizer": 40}  # at the most
 _PACKAGE = Path(sparsec.__file__).parent
-_NEEDED = (
-    "__init__.py",
-    "errors.py",
-    "hardware.py",
-    "runtime/*.py",
-    "sparsity/matrix.py",
-    "sparsity/quantised.py",
-    "formats/cuda/*.py",
-)
+_NEEDED = ("*.py", "runtime/*.py", "sparsity/matrix.py", "sparsity/quantised.py", "formats/cuda/*.py")
 
 
 def all_formats() -> list[GpuFormat]:
@@ -58,73 +54,96 @@ def all_formats() -> list[GpuFormat]:
     ]
 
 
-def all_models() -> Iterator[Model]:
-    for name, (model, inputs), sizes, options in (
-        ("tiny BERT", models.bert(), (3, 45), {}),
-        ("tiny BERT, few tokens", models.bert(), (1, 3), {}),
-        ("tiny BERT in CSR", models.bert(), (3, 45), {"format": "csr"}),
-        ("tiny CNN", models.cnn(), (3,), {}),
-        ("tiny CNN in CSR", models.cnn(), (3,), {"format": "csr"}),
-        ("other operators", models.other_operators(), (5,), {}),
-        ("one layer of BERT-base", models.bert(768, 12, 1), (8, 128), {"input_shapes": {"ids": (8, 128)}}),
-        ("2:4 stack", models.two_of_four_stack(1024), (1024,), {"input_shapes": {"x": (1024, 1024)}}),
-    ):
-        yield name, model, inputs(*sizes), options
+class Bundle:
+    """A folder of jobs, which run in the order in which they are added. Each belongs to the current `stage`."""
 
+    def __init__(self, folder: Path, arch: str) -> None:
+        self._folder, self._gpu, self.stage = folder, hardware.find_gpu(arch), "correctness"
+        self.jobs: list[Job] = []
+        for path in (path for pattern in _NEEDED for path in _PACKAGE.glob(pattern)):
+            copy = folder / path.relative_to(_PACKAGE.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+        shutil.copytree(
+            Path(__file__).with_name("device"), folder / "device", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        (folder / "modules").mkdir()
 
-def write_bundle(
-    folder: Path, arch: str, formats: Sequence[GpuFormat], cases: Sequence[Case], whole: Iterator[Model]
-) -> None:
-    for path in (path for pattern in _NEEDED for path in _PACKAGE.glob(pattern)):
-        copy = folder / path.relative_to(_PACKAGE.parent)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, copy)
-    shutil.copytree(Path(__file__).with_name("device"), folder / "device", ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / "modules").mkdir()
-    jobs = [_model_job(folder, f"modules/model{number}", arch, *model) for number, model in enumerate(whole)]
-    for case in cases:
-        jobs += _product_jobs(folder, arch, formats, *case)
-    (folder / "jobs.json").write_text(json.dumps(jobs, indent=1))
+    def add(self, kind: str, name: str, **job: Any) -> None:
+        print(f"{self.stage}: {name}", file=sys.stderr)
+        self.jobs.append({"kind": kind, "stage": self.stage, "name": name, "most_seconds": _SECONDS[kind], **job})
+        (self._folder / "jobs.json").write_text(json.dumps(self.jobs, indent=1))
 
+    def add_model(self, whole: Whole) -> None:
+        stem = f"modules/model{len(self.jobs)}"
+        sparsec.compile(whole.model, "cuda", self._gpu.arch, verify=False, **whole.options).save(self._folder / stem)
+        np.savez(self._folder / f"{stem}.npz", *whole.feed.values(), *onnxruntime_outputs(whole.model, whole.feed))
+        case = {"model": whole.name, "arrays": f"{stem}.npz", "inputs": list(whole.feed), "half": whole.half}
+        case |= {"tolerance": 2e-2 if whole.half else 1e-3, "timed": bool(whole.network)}
+        self.add("model", whole.name, module=stem, **case)
+        if whole.network:
+            self.add("pytorch", f"{whole.name}, in PyTorch", network=whole.network, **case)
+        if whole.network and whole.model.ByteSize() < _MOST_ONNX_BYTES:
+            (self._folder / f"{stem}.onnx").write_bytes(whole.model.SerializeToString())
+            self.add("onnxruntime", f"{whole.name}, in onnxruntime", onnx=f"{stem}.onnx", **case)
 
-def _model_job(
-    folder: Path, stem: str, arch: str, name: str, model: onnx.ModelProto, feed: dict[str, np.ndarray], options: Job
-) -> Job:
-    print(name, file=sys.stderr)
-    module = sparsec.compile(model, "cuda", arch, verify=False, **options)
-    module.save(folder / stem)
-    inputs = {f"input{at}": feed[port.name] for at, port in enumerate(module.get_inputs())}
-    outputs = {f"output{at}": array for at, array in enumerate(onnxruntime_outputs(model, feed))}
-    np.savez_compressed(
-        folder / f"{stem}.npz", onnx=np.frombuffer(model.SerializeToString(), np.uint8), **inputs, **outputs
-    )
-    files = {"module": stem, "arrays": f"{stem}.npz"}
-    half = any(array.dtype == np.float16 for array in outputs.values())
-    return {"kind": "model", "name": name, **files, "tolerance": 1e-2 if half else 1e-3}
-
-
-def _product_jobs(
-    folder: Path, arch: str, formats: Sequence[GpuFormat], shape: tuple[int, int], tokens: Sequence[int], kind: str
-) -> Iterator[Job]:
-    gpu, timed, normed = hardware.find_gpu(arch), kind == "timed", kind == "normed"
-    epilogue = (Norm(True, EPSILON, np.ones(shape[0], np.float32), np.zeros(shape[0], np.float32)),) * normed
-    # All block formats finish a tile with the same code.
-    formats = [stored for stored in formats if not (normed and isinstance(stored, Blocks) and stored.rows != 16)]
-    for half in dict.fromkeys(stored.half for stored in formats):
-        own = [stored for stored in formats if stored.half == half]
-        case = {"half": half, "shape": shape, "tokens": tokens, "timed": timed, "normed": normed}
-        where = f"{'fp16' if half else 'fp32'} {shape[0]}x{shape[1]}{' normed' * normed}"
-        for stored in own:
-            schedules = schedules_for(stored, gpu.has_wgmma)
-            name = f"{stored.name} {schedules[0].family} {where}"
-            print(name, file=sys.stderr)
+    def add_products(
+        self,
+        formats: Iterable[GpuFormat],
+        shape: tuple[int, int],
+        tokens: Sequence[int],
+        normed: bool = False,
+        **more: Any,
+    ) -> None:
+        """They are timed unless the stage is correctness."""
+        epilogue = (Norm(True, EPSILON, np.ones(shape[0], np.float32), np.zeros(shape[0], np.float32)),) * normed
+        for stored in formats:
+            schedules = schedules_for(stored, self._gpu.has_wgmma)
+            name = f"{stored.name} {schedules[0].family} {stored.numbers} {shape[0]}x{shape[1]}{' normed' * normed}"
             stem = "modules/" + name.replace(" ", "_").replace(":", "of")
-            build_trial(schedules, *shape, gpu, epilogue).save(folder / stem)
-            names = [schedule.name for schedule in schedules]
-            yield {"kind": "trial", "name": name, "module": stem, "format": repr(stored), "schedules": names, **case}
-        if timed:
-            patterns = list(dict.fromkeys(pattern for stored in own for pattern in patterns_for(stored)))
-            yield {"kind": "peer", "name": f"peers {where}", "patterns": patterns, **case}
+            if not (self._folder / stem).exists():
+                build_trial(schedules, *shape, self._gpu, epilogue).save(self._folder / stem)
+            case = {
+                "format": described(stored),
+                "half": stored.half,
+                "shape": shape,
+                "tokens": tokens,
+                "normed": normed,
+            }
+            case |= {"patterns": patterns_for(stored), "timed": self.stage != "correctness"}
+            case |= {"tolerance": 2e-3 if stored.half else 2**-17, "schedules": [each.name for each in schedules]}
+            self.add("trial", name, module=stem, **case | more)
+
+    def add_sanitizer(self) -> None:
+        """For the jobs so far."""
+        numbers = [at for at, job in enumerate(self.jobs) if job["kind"] == "trial"]
+        for tool in ("memcheck", "racecheck"):
+            self.add("sanitizer", f"compute-sanitizer {tool}", tool=tool, numbers=numbers)
+
+
+def write_bundle(folder: Path, arch: str) -> None:
+    bundle, formats = Bundle(folder, arch), all_formats()
+    for whole in small_models():
+        bundle.add_model(whole)
+    bundle.add_products([*formats, *NARROW_FORMATS], (259, 331), (1, 7, 33, 129))
+    # All block formats finish a tile with the same code.
+    finishes = [stored for stored in formats if not isinstance(stored, Blocks) or stored.rows == 16]
+    bundle.add_products(finishes, (772, 200), (1, 129, 299), normed=True)
+    bundle.add_sanitizer()
+    bundle.add_products([Fragments()], (64, 16384), (8,), patterns=["dense", "positive"], tolerance=2**-18)
+
+    bundle.stage = "headline"
+    for line in HEADLINES:
+        own = [stored for stored in formats if stored.half == line.half and stored.name.startswith(line.format)]
+        case = {"shape": (line.side, line.side), "tokens": line.tokens, "patterns": [line.pattern]}
+        bundle.add_products(own, **case)
+        bundle.add("peer", f"peers of {line.format}", half=line.half, tolerance=1e-2, **case)
+    for whole in timed_models():
+        bundle.add_model(whole)
+
+    bundle.stage = "prices"
+    bundle.add_products([*formats, *NARROW_FORMATS[:2]], (3072, 768), (1, 16, 128, 1024))
+    bundle.add_products([*formats, *NARROW_FORMATS[:2]], (4096, 4096), (1, 16, 128, 2048))
 
 
 def main() -> None:
@@ -132,15 +151,18 @@ def main() -> None:
     parser.add_argument("--arch", default="sm_90a", help="the GPU's architecture; sm_90a is an H100's")
     parser.add_argument("-o", "--output", type=Path, default=Path("build"), help="the folder for sparsec-gpu.tar.gz")
     arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    path = arguments.output / "sparsec-gpu.tar.gz"
     with tempfile.TemporaryDirectory(prefix="sparsec-") as temporary:
         try:
-            write_bundle(Path(temporary, "sparsec-gpu"), arguments.arch, all_formats(), CASES, all_models())
+            write_bundle(Path(temporary, "sparsec-gpu"), arguments.arch)
         except sparsec.SparsecError as error:
             sys.exit(str(error))
-        archive = shutil.make_archive(
-            str(arguments.output.resolve() / "sparsec-gpu"), "gztar", temporary, "sparsec-gpu"
-        )
-    print(f"{archive}: {Path(archive).stat().st_size / 1e6:.1f} MB")
+        with tarfile.open(path, "w:gz", compresslevel=6) as archive:
+            archive.add(Path(temporary, "sparsec-gpu"), "sparsec-gpu")
+    print(f"{path}: {path.stat().st_size / 1e6:.1f} MB")
+    if path.stat().st_size > _MOST_BYTES:
+        sys.exit(f"that is over the {_MOST_BYTES / 1e6:.0f} MB which it should fit in; name one architecture")
 
 
 if __name__ == "__main__":

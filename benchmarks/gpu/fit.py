@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
+from benchmarks.gpu.device.cases import format_from
 from benchmarks.gpu.device.summary import RESULTS_VERSION, is_failure
 from sparsec.costs.gpu import PRICES
 from sparsec.costs.gpu_work import Problem, count_work, unit_of
-from sparsec.formats.cuda import Load, gpu_formats
+from sparsec.formats.cuda import Load
 from sparsec.schedules.cuda.layer import schedules_for
 
 _PULL = 0.01  # towards the present prices, which settles those that the results say nothing about
@@ -24,15 +25,11 @@ _PULL = 0.01  # towards the present prices, which settles those that the results
 
 def fit(results: dict[str, Any], present: dict[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
     """The new prices, and each unit's median relative error under them. Units with no results keep their prices."""
-    schedules = {
-        schedule.name: schedule
-        for half in (False, True)
-        for stored in gpu_formats(half)
-        for schedule in schedules_for(stored, wgmma=True)
-    }
     rows = defaultdict(list)
     for record in results["records"]:
-        if (schedule := schedules.get(record["name"])) and record.get("seconds") and not is_failure(record):
+        if "format" in record and record.get("seconds") and not is_failure(record):
+            schedules = schedules_for(format_from(record["format"]), wgmma=True)
+            schedule = {each.name: each for each in schedules}[record["name"]]
             work = count_work(schedule, Load(**record["load"]), Problem(*record["shape"], record["tokens"]))
             rows[unit_of(schedule)].append({kind: count / (1e9 * record["seconds"]) for kind, count in work.items()})
     if not rows:

@@ -1,19 +1,39 @@
 """What went wrong, and how the times compare with the targets."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Record = dict[str, Any]
 
-RESULTS_VERSION = 1
-_SQUARE = [4096, 4096]
-# What is compared, the format, its peer, the least speed-up, and the case.
-_TARGETS = (
-    ("2:4 fp16", "nm2:4", "cublas", 1.0, {"pattern": "2:4", "half": True, "tokens": 4096}),
-    ("CSR fp32 at 90% zeros", "csr", "cusparse", 2.0, {"pattern": "unstructured 0.9", "half": False, "tokens": 128}),
-    ("one token at 90% zeros", "csr", "cublas", 3.0, {"pattern": "unstructured 0.9", "half": False, "tokens": 1}),
+RESULTS_VERSION = 2
+BERT_BASE = "BERT-base, 2:4, precision 16"
+
+
+class Headline(NamedTuple):
+    """A square product, and the speed-ups over its peer that an H100 must and should reach."""
+
+    format: str
+    half: bool
+    pattern: str
+    side: int
+    tokens: tuple[int, ...]
+    peer: str
+    targets: tuple[float, ...]
+
+
+HEADLINES = (
+    Headline("nm2:4", True, "2:4", 4096, (4096,), "cublas", (1, 1.7)),
+    Headline("bitmask", True, "unstructured 0.7", 8192, (1, 16), "cublas", (1.3, 2.3)),
+    Headline("csr", False, "unstructured 0.9", 4096, (128,), "cusparse", (2, 4)),
 )
-_MODEL_TARGET = 0.9
+_MODEL_TARGETS = {(BERT_BASE, "PyTorch compiled"): (1, 1.5)}
+# onnxruntime is timed from and to the host's memory, and PyTorch on the GPU's.
+_OUR_WAYS = {
+    "PyTorch eager": "dlpack",
+    "PyTorch compiled": "dlpack",
+    "onnxruntime": "graph",
+    "onnxruntime with tf32": "graph",
+}
 
 
 def is_failure(record: Record) -> bool:
@@ -27,18 +47,30 @@ def summary(records: Sequence[Record]) -> Iterator[str]:
     yield from dict.fromkeys(f"note: {r.get('way', r['name'])}: {r['note']}" for r in records if "note" in r)
     right = (r for r in records if not is_failure(r) and r.get("peer_error", 0) <= r.get("tolerance", 0))
     timed = [record for record in right if "seconds" in record]
-    for label, stored, peer, least, case in _TARGETS:
-        same = [record for record in timed if (case | {"shape": _SQUARE}).items() <= record.items()]
-        ours, theirs = ([r["seconds"] for r in same if r["name"].startswith(name)] for name in (stored, peer))
-        yield _verdict(f"{label}, 4096x4096, against {peer}", ours, theirs, least)
-    for name in dict.fromkeys(record["name"] for record in timed if "way" in record):
+    for line in HEADLINES:
+        for tokens in line.tokens:
+            case = {"half": line.half, "pattern": line.pattern, "shape": [line.side] * 2, "tokens": tokens}
+            same = [r for r in timed if case.items() <= r.items() and not r.get("format", {}).get("codes")]
+            ours, theirs = (
+                [r["seconds"] for r in same if r["name"].startswith(name)] for name in (line.format, line.peer)
+            )
+            label = (
+                f"{line.format} fp{16 if line.half else 32}, {line.pattern}, {line.side}x{line.side}, {tokens} tokens"
+            )
+            yield _verdict(f"{label}, against {line.peer}", ours, theirs, line.targets)
+    for name in dict.fromkeys([BERT_BASE, *(record["name"] for record in timed if "way" in record)]):
         ways = {record["way"]: [record["seconds"]] for record in timed if record["name"] == name}
-        for peer in ("onnxruntime", "onnxruntime with tf32"):
-            yield _verdict(f"{name} against {peer}", ways.get("graph", []), ways.get(peer, []), _MODEL_TARGET)
+        for peer, way in _OUR_WAYS.items():
+            if (targets := _MODEL_TARGETS.get((name, peer), ())) or peer in ways:
+                yield _verdict(f"{name}, against {peer}", ways.get(way, []), ways.get(peer, []), targets)
 
 
-def _verdict(label: str, ours: Sequence[float], theirs: Sequence[float], least: float) -> str:
+def _verdict(label: str, ours: Sequence[float], theirs: Sequence[float], targets: Sequence[float]) -> str:
     if not ours or not theirs:
         return f"{label}: not measured"
     speed_up = min(theirs) / min(ours)
-    return f"{label}: {speed_up:.2f}x, target {least}x {'met' if speed_up >= least else 'MISSED'}"
+    judged = (
+        f", {kind} {least}x {'met' if speed_up >= least else 'MISSED'}"
+        for kind, least in zip(("must", "goal"), targets, strict=False)
+    )
+    return f"{label}: {speed_up:.2f}x{''.join(judged)}"
