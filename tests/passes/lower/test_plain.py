@@ -75,6 +75,35 @@ def test_top_k(g):
     check(g, values, (places, "int64"), shapes=SHAPES[1:])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+def test_top_k_of_long_lines_keeps_ties_in_order(dtype):
+    g = Graph()
+    x, outputs = g.input("x", ["rows", "columns"], dtype), []
+    for k, attributes in ((1, {}), (70, {}), (9, {"largest": 0}), (3, {"axis": 0})):
+        values, places = g.op("TopK", x, [k], outputs=2, **attributes)
+        outputs += [(values, dtype), (places, "int64")]
+    ramp = np.arange(3 * 700).reshape(3, -1) - 999
+    feeds = [g.rng.integers(-40, 40, (4, 3000)), ramp, -ramp, g.random(3, 70) * 1e8]
+    assert_matches_onnxruntime(g.model(*outputs), *({"x": x.astype(dtype)} for x in feeds))
+
+
+def test_top_k_takes_nan_as_the_largest_and_the_zeros_as_equal():
+    g = Graph()
+    x = g.input("x", [200])
+    places = [(g.op("TopK", x, [4], outputs=2, largest=largest)[1], "int64") for largest in (1, 0)]
+    line = np.ones(200, np.float32)
+    line[[3, 150, 160, 170, 180, 190]] = -np.nan, np.inf, 0.0, -0.0, np.nan, -np.inf
+    found = sparsec.compile(g.model(*places), verify=False).run(None, {"x": line})
+    assert [array.tolist() for array in found] == [[3, 180, 150, 0], [190, 160, 170, 0]]
+
+
+def test_products_with_vectors():
+    g = Graph()
+    model = g.model(g.op("MatMul", g.input("a", [2, 1, "m", "k"]), g.input("b", [3, "k", "n"])))
+    sizes = [(200, 45, 1), (5, 130, 6), (1, 8, 3), (9, 3, 1), (1, 19, 2100), (3, 8, 7), (4, 8, 4), (2, 0, 5)]
+    assert_matches_onnxruntime(model, *({"a": g.random(2, 1, m, k), "b": g.random(3, k, n)} for m, k, n in sizes))
+
+
 def test_maxima_pass_nan_on_and_keep_infinities(g):
     module = sparsec.compile(g.model(g.op("Relu", "x"), *(g.op("ReduceMax", "x", [a]) for a in (1, 2))), verify=False)
     x = np.full((1, 40, 40), -np.inf, np.float32)

@@ -30,7 +30,7 @@ def reduction(kind: str, lanes: int) -> tirx.PrimFunc:
     with tir.function(f"row_{kind}", lanes) as f:
         x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
         with spread(rows, rows * width) as row:
-            y[row] = _fold(kind, width, lanes, (x + row * width).load)
+            y[row] = fold(kind, width, lanes, (x + row * width).load)
     return f.built
 
 
@@ -40,11 +40,11 @@ def softmax(logarithm: bool, lanes: int) -> tirx.PrimFunc:
         x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
         with spread(rows, rows * width * 4) as row:
             source, target = x + row * width, y + row * width
-            top = _fold("max", width, lanes, source.load)
+            top = fold("max", width, lanes, source.load)
             with tir.loop(width) as at:
                 power = functions.exp(tir.let(source[at] - top))
                 target[at] = tirx.Select(tirx.EQ(source[at], top), tir.splat(0.0, 1), power) if logarithm else power
-            mass = _fold("sum", width, lanes, target.load)
+            mass = fold("sum", width, lanes, target.load)
             factor = tir.let(_log_of_sum(source, width, top, mass, lanes) if logarithm else 1.0 / mass)
             with tir.loop(width) as at:
                 target[at] = source[at] - top - factor if logarithm else target[at] * factor
@@ -59,7 +59,7 @@ def _log_of_sum(source: tir.Pointer, width: Expr, top: Expr, others: Expr, lanes
             tirx.EQ(source.load(at, count), tir.splat(top, count)), tir.splat(1, count), tir.splat(0, count)
         )
 
-    return tirx.call_pure_extern("float32", "log1pf", _fold("sum", width, lanes, is_top) - 1.0 + others)
+    return tirx.call_pure_extern("float32", "log1pf", fold("sum", width, lanes, is_top) - 1.0 + others)
 
 
 @cache
@@ -72,13 +72,13 @@ def norm(centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int)
         rows, width, y = f.integer("rows"), f.integer("width"), f.pointer("y")
         with spread(rows, rows * width * 2) as row:
             source, target = x + row * width, y + row * width
-            mean = _fold("mean", width, lanes, source.load) if centred else tir.splat(0.0, 1)
+            mean = fold("mean", width, lanes, source.load) if centred else tir.splat(0.0, 1)
 
             def square(at: Expr, count: int) -> Expr:
                 deviation = tir.let(source.load(at, count) - tir.splat(mean, count))
                 return deviation * deviation
 
-            factor = tir.let(1.0 / tirx.sqrt(_fold("mean", width, lanes, square) + epsilon))
+            factor = tir.let(1.0 / tirx.sqrt(fold("mean", width, lanes, square) + epsilon))
             with tir.loop(width) as at:
                 value = (source[at] - mean) * factor
                 value = value * gain[at] if gain else value
@@ -86,7 +86,7 @@ def norm(centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int)
     return f.built
 
 
-def _fold(kind: str, width: Expr, lanes: int, element: Element) -> Expr:
+def fold(kind: str, width: Expr, lanes: int, element: Element) -> Expr:
     neutral, combine = _FOLDS[kind]
     step = _CHAINS * lanes
     chained, vectored = tir.let(tir.divide(width, step) * step), tir.let(tir.divide(width, lanes) * lanes)
