@@ -1,26 +1,30 @@
 """The tiles that a convolution may take, and how long each is predicted to take."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import numpy as np
 
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Pair, Tiling, Window
-from sparsec.formats.convolution.winograd import TERMS, Winograd
+from sparsec.formats.convolution.winograd import Winograd
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.convolution.product import register_groups
 from sparsec.schedules.cpu.convolution.sizes import Depth, Sizes
+from sparsec.schedules.cpu.convolution.staging import MOST_SHUFFLED_STRIDE
 from sparsec.sparsity.pattern import Pattern
 
 CYCLES_PER_SECOND = 3.2e9
 _MOST_VECTORS = 14
-_FMA_LATENCY = 4
+_WINOGRAD_OUTPUTS = ((2, 1), (4, 1), (2, 2), (4, 2), (4, 4))
+_FMA_LATENCY = 5  # on Zen 2; 4 on most others
 _L2_BYTES_PER_CYCLE = 24
+_TRANSFORM_CYCLES = 3  # for each vector of a term
 _EXPOSED = 0.3  # of the time to fetch from L2, what the arithmetic does not hide
-_MEMORY_BYTES_PER_CYCLE = 6
+_MEMORY_BYTES_PER_CYCLE = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,41 +52,58 @@ class Work:
         return self.pattern.columns // self.window.taps
 
 
-def tile_count(tiling: Tiling, batch: int, output: Pair) -> int:
-    strips = math.prod(math.ceil(size / extent) for size, extent in zip(output, tiling.extent, strict=True))
-    return math.ceil(batch * strips / tiling.strips)
+def tile_count(format: Csf | Winograd, batch: int, output: Pair) -> int:
+    (rows, columns), spread = format.tiling.extent, format.outputs[1] if isinstance(format, Winograd) else 1
+    strips = math.ceil(output[0] / rows) * math.ceil(output[1] / (columns * spread))
+    return math.ceil(batch * strips / format.tiling.strips)
 
 
-def band_rows(tiling: Tiling, cpu: Cpu) -> int:
-    """The sums of a band take a quarter of the L2 cache."""
-    return min(cpu.l2_bytes // (4 * 4 * tiling.vectors * tiling.lanes), 1024)
+def band_rows(format: Csf | Winograd, cpu: Cpu) -> int:
+    """A band's sums take a quarter of the L2 cache. Where each band transforms the pixels anew, they may fill it."""
+    if isinstance(format, Winograd) and format.outputs[1] > 1:
+        return max(cpu.l2_bytes // (4 * format.terms * format.term.tiling.vectors * format.tiling.lanes), 8)
+    return min(cpu.l2_bytes // (4 * 4 * format.tiling.vectors * format.tiling.lanes), 1024)
 
 
 def tree_seconds(format: Csf, size: int, work: Work, cpu: Cpu) -> float:
     tiling = format.tiling
     whole = tiling.strips == 1 and all(side >= extent for side, extent in zip(work.output, tiling.extent, strict=True))
     storing = (2 if tiling.tall else 1) if whole else 3 * tiling.strips
-    return _seconds(tiling, _product_cycles(format, work.pattern, work.groups, cpu), 0, storing, size, work, cpu)
+    product = _product_cycles(format, work.pattern, work.groups, cpu)
+    return _seconds(format, tiling, product, 0, storing, size, work, cpu)
 
 
 def winograd_seconds(format: Winograd, size: int, work: Work, cpu: Cpu) -> float:
-    product = TERMS * _product_cycles(format.term, format.term_pattern(work.pattern), work.groups, cpu)
-    transform, storing = TERMS * format.term.tiling.channel_vectors * 3, 4 + 3 * format.tiling.strips
-    return _seconds(format.tiling, product, transform, storing, size, work, cpu)
+    term, (down, across) = format.term, format.outputs
+    product = format.terms * _product_cycles(term, format.term_pattern(work.pattern), work.groups, cpu)
+    transform = format.terms * term.tiling.channel_vectors * _TRANSFORM_CYCLES
+    storing = format.terms / down * _TRANSFORM_CYCLES + 3 * max(across, format.tiling.strips)
+    return _seconds(format, format.staging, product, transform, storing, size, work, cpu)
 
 
-def _seconds(tiling: Tiling, product: float, transform: int, storing: int, size: int, work: Work, cpu: Cpu) -> float:
+def _seconds(
+    format: Csf | Winograd,
+    tiling: Tiling,
+    product: float,
+    transform: float,
+    storing: float,
+    size: int,
+    work: Work,
+    cpu: Cpu,
+) -> float:
     """From the cycles for a tile's product, to transform one input and to store one vector, and the weight's bytes.
 
     A core does two multiply-adds, two vector loads and one store in a cycle.
     """
     pattern, stride = work.pattern, tiling.window.strides[1]
-    staging = transform + tiling.channel_vectors * (tiling.strips * 1.5 * stride if stride <= 2 else 2 * tiling.lanes)
-    bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(tiling, cpu))
+    staging = transform + tiling.channel_vectors * (
+        tiling.strips * 1.5 * stride if stride <= MOST_SHUFFLED_STRIDE else 2 * tiling.lanes
+    )
+    bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(format, cpu))
     part = product + bands * (work.inputs * staging + 100)
-    tile = _seen_parts(work, tiling) * part + pattern.rows * tiling.vectors * storing
-    cycles = tile_count(tiling, work.batch, work.output) * tile
-    return max(cycles, size / _MEMORY_BYTES_PER_CYCLE) / CYCLES_PER_SECOND
+    tile = _seen_parts(work, format.tiling) * part + pattern.rows * tiling.vectors * storing
+    cycles = tile_count(format, work.batch, work.output) * tile
+    return math.hypot(cycles, size / _MEMORY_BYTES_PER_CYCLE) / CYCLES_PER_SECOND
 
 
 @lru_cache(maxsize=1)  # a tiling's formats are priced one after another
@@ -95,7 +116,7 @@ def _seen_parts(work: Work, tiling: Tiling) -> float:
         (depth.inputs, sizes.height, sizes.width),
         (depth.outputs, *work.output),
         (depth.pad, sizes.pad_top, sizes.pad_left),
-        (depth.stride, *work.window.strides),
+        (depth.stride, *tiling.window.strides),
         (1, *tiling.extent),
         (1, tiling.reach[0], tiling.reach[1] + tiling.extent[1] * (tiling.strips - 1)),
         work.shifts.T,
@@ -124,7 +145,7 @@ def _product_cycles(format: Csf, pattern: Pattern, parts: int, cpu: Cpu) -> floa
 
     def step_cycles(vectors: int) -> float:
         loads = format.height * (vectors + format.block + 0.5)
-        issue = max(rows * vectors / 2 * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.15)
+        issue = max(rows * vectors / 2 * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.04)
         return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE * _EXPOSED
 
     sums = slices * (rows * tiling.vectors * vector_bytes / _L2_BYTES_PER_CYCLE + 14 * len(groups))
@@ -140,6 +161,17 @@ def tilings(work: Work, cpu: Cpu) -> Iterator[Tiling]:
     for strips in (1, 2, 4) if height > 1 else ():
         for vectors in heights if cpu.lanes // strips >= 4 else ():
             yield Tiling(work.window, cpu.lanes, vectors, strips)
+
+
+def winograds(work: Work, cpu: Cpu) -> Iterator[Winograd]:
+    """With a block of one row, which the caller replaces."""
+    for outputs in filter(partial(Winograd.suits, work.window), _WINOGRAD_OUTPUTS):
+        pieces = sorted({2, *_even_pieces(math.ceil(work.output[0] / outputs[0]))})
+        for strips, vectors in itertools.product((1, 2, 4), pieces):
+            if cpu.lanes // strips >= 4 and vectors * outputs[0] <= _MOST_VECTORS + 2:
+                format = Winograd(Tiling(work.window, cpu.lanes, vectors * outputs[0], strips), 1, 1, outputs)
+                for channels in channel_tiles(format.term.tiling, work.inputs, cpu):
+                    yield replace(format, channels=channels)
 
 
 def _even_pieces(size: int) -> list[int]:

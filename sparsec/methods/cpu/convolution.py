@@ -40,7 +40,7 @@ from sparsec.sparsity.pattern import Pattern
 
 Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | Size]]
 
-_OFFERS_PER_NAME = 4  # the tuner may measure them
+_OFFERS_OF_A_KIND = 4  # the tuner may measure them
 _TILES_TO_BALANCE = 8  # with so many for each thread, one more or less does not matter
 _USUAL_TAPS = 64  # a larger window may be better staged row by row
 _LONGEST_ROW = 4096  # taps that 16-bit offsets can always span
@@ -106,14 +106,14 @@ class TiledConvolution(_OnImages):
         return super().takes(site) and _geometry(site).rank <= 3 and not _is_stencil(site)
 
     def offers(self, site: Site) -> list[Offer]:
-        by_name: dict[str, list[Offer]] = defaultdict(list)
+        kinds: dict[object, list[Offer]] = defaultdict(list)
         for offer in (offer for work in _works(site) for offer in self._offers(site, work)):
-            by_name[offer.format.name].append(offer)
-        return [offer for own in by_name.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_PER_NAME]]
+            kinds[offer.format.name, offer.remark].append(offer)
+        return [offer for own in kinds.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_OF_A_KIND]]
 
     def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
         geometry = convolution_geometry(layer, x, y)
-        tiles = costs.tile_count(format.tiling, geometry.usual_batch, geometry.usual_output)
+        tiles = costs.tile_count(format, geometry.usual_batch, geometry.usual_output)
         edges = self._band_edges(layer, format, tiles, thread_count(options.threads))
         shifts = geometry.shifts(format.tiling.window)
         bands = pack_bands(format, _by_parts(layer.weight, geometry, format), edges, layer.stored)
@@ -129,12 +129,14 @@ class TiledConvolution(_OnImages):
                 refusal = format.refusal(pattern)
                 seconds = math.inf if refusal else costs.tree_seconds(format, size, work, self.cpu)
                 yield Offer(self, format, seconds, size, refusal)
-            # The transformed filters would not be exact in a narrower type.
-            for paired in self._winograds(tiling, work.inputs) if not spared else ():
-                size, refusal = parts * paired.bytes(pattern), paired.refusal(pattern)
-                seconds = math.inf if refusal else costs.winograd_seconds(paired, size, work, self.cpu)
-                remark = "Winograd's method saves a third of the products"
-                yield Offer(self, paired, seconds, size, refusal, remark=remark)
+        # The transformed filters would not be exact in a narrower type.
+        for plain in costs.winograds(work, self.cpu) if not spared else ():
+            for winograd in (replace(plain, block=block) for block in _DENSE_BLOCKS):
+                size, refusal = parts * winograd.bytes(pattern), winograd.refusal(pattern)
+                seconds = math.inf if refusal else costs.winograd_seconds(winograd, size, work, self.cpu)
+                share = winograd.terms * winograd.term.tiling.window.taps / work.window.taps / math.prod(plain.outputs)
+                remark = f"Winograd's method saves {1 - share:.0%} of the products"
+                yield Offer(self, winograd, seconds, size, refusal, remark=remark)
 
     def _trees(self, site: Site, tiling: Tiling, inputs: int) -> Iterator[Csf]:
         for channels in costs.channel_tiles(tiling, inputs, self.cpu):
@@ -147,14 +149,9 @@ class TiledConvolution(_OnImages):
         if site.asked == "csr":
             yield Csf(tiling, inputs, family="csr")
 
-    def _winograds(self, tiling: Tiling, inputs: int) -> Iterator[Winograd]:
-        if tiling.tall and tiling.vectors % 2 == 0 and Winograd.suits(tiling.window):
-            for channels in costs.channel_tiles(Winograd(tiling, 1, 1).term.tiling, inputs, self.cpu):
-                yield from (Winograd(tiling, channels, block) for block in _DENSE_BLOCKS)
-
     def _band_edges(self, layer: Convolution, format: Any, tiles: int, workers: int) -> list[int]:
         """No band crosses a group. Each stages the pixels again, so there are several only where threads need them."""
-        tasks, usual_rows = tiles * layer.groups, costs.band_rows(format.tiling, self.cpu)
+        tasks, usual_rows = tiles * layer.groups, costs.band_rows(format, self.cpu)
         shares = 1 if tasks >= _TILES_TO_BALANCE * workers else workers // math.gcd(workers, tasks)
         work, rows = row_work(format, layer.weight), layer.weight.shape[0]
         edges = [0]

@@ -28,9 +28,10 @@ def test_unpacking_gives_the_weight_back(tiling, shape, rows, inputs, channels, 
     np.testing.assert_array_equal(format.unpack(format.pack(Matrix(weight)), weight.shape), weight)
 
 
-def test_paired_rows_unpack_to_rounding():
-    format, weight = Winograd(Tiling(Window((3, 2)), 8, 6), 3, 4), weight_of(9, 7 * 6, 0)
-    np.testing.assert_allclose(format.unpack(format.pack(Matrix(weight)), weight.shape), weight, atol=1e-6)
+@pytest.mark.parametrize(("size", "outputs"), [((3, 2), (2, 1)), ((3, 3), (4, 2)), ((3, 3), (4, 4))])
+def test_winograds_terms_unpack_to_rounding(size, outputs):
+    format, weight = Winograd(Tiling(Window(size), 8, 8), 3, 4, outputs), weight_of(9, 7 * size[0] * size[1], 0)
+    np.testing.assert_allclose(format.unpack(format.pack(Matrix(weight)), weight.shape), weight, atol=2e-6)
 
 
 def test_the_taps_of_a_column_share_their_staged_line():

@@ -8,13 +8,14 @@ from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.convolution.csf import Csf
-from sparsec.formats.convolution.winograd import TERMS, Winograd
+from sparsec.formats.convolution.winograd import Winograd
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.convolution.product import product_routine
 from sparsec.schedules.cpu.convolution.results import Results
 from sparsec.schedules.cpu.convolution.sizes import declare_depth, declare_sizes
 from sparsec.schedules.cpu.convolution.tiles import Tile, Tiles, Upcoming
-from sparsec.schedules.cpu.convolution.winograd import join_terms, stage_term
+from sparsec.schedules.cpu.convolution.winograd import input_routine, output_routine
+from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
     Expr,
     Index,
@@ -37,6 +38,7 @@ from sparsec.schedules.tir import (
     when,
 )
 
+_TRANSFORMED_TOGETHER = 8  # channels, which stay in the L1 cache between staging and transform
 _TABLE_WIDTH = 6  # first row, rows, and the four arrays
 
 
@@ -48,20 +50,22 @@ class _Band:
         self.row, self.rows = let(line[0]), let(line[1])
         self._arrays = [packed + let(line[at]) for at in range(2, _TABLE_WIDTH)]
         self._slices = let(ceil_div(self.rows, format.row_multiple))
-        tiling = format.tiling
-        self._staging = scratch(tiling.staged_vectors(format.channels) * tiling.lanes)
-        for number in range(tiling.vectors):
-            self._staging[number * tiling.lanes] = splat(0.0, tiling.lanes)
-        self.staged = self._staging + tiling.vectors * tiling.lanes
         self._cursor = scratch(2, "int64")
         self._cursor[0] = self._cursor[1] = index(0)
 
     def multiply(
-        self, sums: Pointer, adding: Expr, finishing: Index, step: Index, upcoming: Upcoming, results: Results
+        self,
+        staged: Pointer,
+        sums: Pointer,
+        adding: Expr,
+        finishing: Index,
+        step: Index,
+        upcoming: Upcoming,
+        results: Results,
     ) -> None:
-        """The next tile of channels, times what is in `staged`."""
+        """The next tile of channels, times these pixels, which follow the line of zeros."""
         routine = product_routine(self._format, self._stored, results.steps, self._cpu)
-        state = self._staging, sums, self._cursor, self._slices
+        state = staged + -self._format.tiling.vectors * self._format.tiling.lanes, sums, self._cursor, self._slices
         invoke(routine, *state, adding, finishing, step, *upcoming, *self._arrays, *results.arguments)
 
     def skip(self, tiles: Expr) -> None:
@@ -119,45 +123,62 @@ def convolution_kernel(format: Csf | Winograd, stored: str, steps: Steps, cpu: C
         x, shifts = f.pointer("x"), f.pointer("shifts", "int64")
         table, packed = f.pointer("table", "int64"), f.pointer("packed", "uint8")
         results = Results.declare(f, steps, sizes.outputs, depth.outputs * sizes.out_height * sizes.out_width)
-        tiles, inputs = Tiles(format.tiling, sizes, depth), let(divide(sizes.channels, groups))
+        tiling, spread = (format.tiling, 1) if isinstance(format, Csf) else (format.staging, format.outputs[1])
+        tiles, inputs = Tiles(tiling, sizes, depth, spread), let(divide(sizes.channels, groups))
         # Neighbouring tasks share a band, so that its weights stay in the L2 cache.
         with parallel(bands * tiles.count) as task:
             line, tile = table + let(divide(task, tiles.count) * _TABLE_WIDTH), tiles.tile(remainder(task, tiles.count))
             band = _Band(format if isinstance(format, Csf) else format.term, stored, line, packed, cpu)
             source = x + let(divide(band.row * groups, sizes.outputs) * inputs * tile.pitch)
-            sums = scratch(band.rows * format.tiling.vectors * format.tiling.lanes)
             if isinstance(format, Csf):
-                _convolve(format, _Task(tile, band, source, inputs, shifts, parts), sums, results)
+                _convolve(format, _Task(tile, band, source, inputs, shifts, parts), results)
             else:
-                _convolve_pairs(format, _Task(tile, band, source, inputs, shifts, parts), sums, results)
+                _convolve_terms(format, _Task(tile, band, source, inputs, shifts, parts), results)
     return f.built
 
 
-def _convolve(format: Csf, task: _Task, sums: Pointer, results: Results) -> None:
-    tile, band = task.tile, task.band
+def _convolve(format: Csf, task: _Task, results: Results) -> None:
+    tile, band, tiling = task.tile, task.band, format.tiling
+    line = tiling.vectors * tiling.lanes
+    sums, staged = scratch(band.rows * line), scratch(tiling.staged_vectors(format.channels) * tiling.lanes) + line
+    for at in range(-line, 0, tiling.lanes):
+        staged[at] = splat(0.0, tiling.lanes)
     whole, placed = let(tile.is_whole), tile.placed(results, band.row)
 
     def multiply(shift: Pointer, done: Expr, count: Expr, adding: Expr, last: Expr) -> None:
-        tile.stage(task.x, shift, done, count, band.staged)
+        tile.stage(task.x, shift, done, count, staged)
         upcoming = tile.upcoming(task.x, shift, done + count, task.inputs, format.channels)
-        band.multiply(sums, adding, tirx.And(whole, last), tile.step, upcoming, placed)
+        band.multiply(staged, sums, adding, tirx.And(whole, last), tile.step, upcoming, placed)
 
     task.each_tile(format.channels, 1, multiply)
     with when(tirx.Not(whole)):
         tile.finish(sums, results, band.row, band.rows)
 
 
-def _convolve_pairs(format: Winograd, task: _Task, sums: Pointer, results: Results) -> None:
-    tile, band, lanes = task.tile, task.band, format.tiling.lanes
-    size, plain = let(band.rows * format.term.tiling.vectors * lanes), replace(results, steps=Steps.of(()), operands=())
-    rows, terms = scratch(format.channels * format.tiling.channel_vectors * lanes), scratch(TERMS * size)
+def _convolve_terms(format: Winograd, task: _Task, results: Results) -> None:
+    tile, band, lanes, term = task.tile, task.band, format.tiling.lanes, format.term.tiling
+    channel, row, together = term.channel_vectors * lanes, term.vectors * lanes, _TRANSFORMED_TOGETHER
+    # An odd number of cache lines apart, so that the terms do not evict one another.
+    pitch, size = _odd_lines(format.channels * channel), let(_odd_lines(band.rows * row))
+    inputs, sums = scratch(format.terms * pitch), scratch(format.terms * size)
+    pixels = scratch(together * format.staging.channel_vectors * lanes)
+    plain = replace(results, steps=Steps.of(()), operands=())
 
     def multiply(shift: Pointer, done: Expr, count: Expr, adding: Expr, _last: Expr) -> None:
-        tile.stage(task.x, shift, done, count, rows)
-        for term in range(TERMS):
-            stage_term(format, term, rows, count, band.staged)
-            band.multiply(terms + term * size, adding, 0, 0, (task.x, 0, 0), plain)
+        with loop(0, count, together) as first:
+            some = let(smaller(count - first, together))
+            tile.stage(task.x, shift, done + first, some, pixels)
+            invoke(input_routine(format), pixels, inputs + first * channel, some, pitch)
+        with loop(format.terms) as number:
+            band.multiply(inputs + number * pitch, sums + number * size, adding, 0, 0, (task.x, 0, 0), plain)
 
-    task.each_tile(format.channels, TERMS, multiply)
-    join_terms(format, terms, band.rows, sums)
-    tile.finish(sums, results, band.row, band.rows)
+    task.each_tile(format.channels, format.terms, multiply)
+    outputs = scratch(together * format.tiling.vectors * lanes * tile.spread)
+    with loop(0, band.rows, together) as first:
+        some = let(smaller(band.rows - first, together))
+        invoke(output_routine(format), sums + first * row, outputs, some, size)
+        tile.finish(outputs, results, band.row + first, some)
+
+
+def _odd_lines(values: Index) -> Index:
+    return (ceil_div(values, 2 * LINE) * 2 + 1) * LINE

@@ -40,7 +40,8 @@ _VALUES_AHEAD = 256
 def register_groups(format: Csf, cpu: Cpu) -> list[range]:
     """The tile's vectors, in near-equal groups whose sums fit the registers."""
     vectors, rows = format.tiling.vectors, format.block * format.height
-    most = most_vectors(cpu, rows, format.block)
+    # Either the inputs of a step are held in registers, or its weights.
+    most = max(most_vectors(cpu, rows, format.block), (cpu.registers - 1 - format.block) // rows)
     count = -(-vectors // most)
     return [range(vectors * group // count, vectors * (group + 1) // count) for group in range(count)]
 
@@ -59,7 +60,9 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
     # Only a lone row's loads are operands of its FMAs. On Zen 3, which has no AVX-512, an anchor costs 3%.
     based = anchored if block == 1 and "avx512f" in cpu.features else view
     longest = 0 if stored == "float32" else format.channels * tiling.window.taps * block * height
-    key = (block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
+    # Dense weights may come from memory as fast as it gives them, so each pass over a slice fetches some of the next.
+    groups, streams = register_groups(format, cpu), format.family == "dense" and block > 2
+    key = (streams, block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
     with function("convolution_product", key) as f:
         staged, sums, cursor = f.pointer("staged"), f.pointer("sums"), f.pointer("cursor", "int64")
         slices, adding, finishing, step = map(f.integer, ("slices", "adding", "finishing", "step"))
@@ -97,11 +100,14 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
                 for member in range(height):
                     entry = at * height + member
                     source = based(staged + index(offsets[begin * height + entry]) * OFFSET_UNIT)
-                    inputs = {v: let(source.load(v * lanes, lanes)) for v in group}
-                    for row in range(block):
-                        weight = let(splat(weights[entry * block + row], lanes))
-                        for v, total in totals[member * block + row].items():
-                            total.add(weight * inputs[v])
+                    pixels = cache(lambda v, source=source: let(source.load(v * lanes, lanes)))
+                    weight = cache(lambda row, entry=entry: let(splat(weights[entry * block + row], lanes)))
+                    pairs = [(row, v) for row in range(block) for v in group]
+                    for row, v in sorted(pairs, key=lambda pair: pair[len(group) > block > 1]):
+                        totals[member * block + row][v].add(weight(row) * pixels(v))
+                if streams:
+                    share = -(-block // len(groups))
+                    prefetch(values + (begin + length) * block + (groups.index(group) * length + at) * share)
 
             def finish() -> None:
                 for row, own in zip(members, totals, strict=True):
@@ -144,7 +150,7 @@ def product_routine(format: Csf, stored: str, steps: Steps, cpu: Cpu) -> tirx.Pr
             if not tiling.tall:
                 fetch_upcoming(count, share)
             members, weights = rows_of(number), weights_of(begin, length)
-            for group in register_groups(format, cpu):
+            for group in groups:
                 multiply(members, group, begin, length, weights)
             position.add(length)
         cursor[0], cursor[1] = position.get(), first + slices

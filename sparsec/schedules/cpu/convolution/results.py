@@ -1,6 +1,7 @@
 """Take a convolution's sums through the epilogue and into the output image."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,7 +10,7 @@ from tvm import tirx
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.convolution.tiling import Tiling
 from sparsec.schedules.cpu.convolution.edges import store_before
-from sparsec.schedules.tir import Expr, Function, Index, Pointer, function, let, loop, splat
+from sparsec.schedules.tir import Expr, Function, Index, Pointer, function, let, loop, smaller, splat, when
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,30 @@ class Results:
 
 
 @cache
-def finishing_routine(steps: Steps, tiling: Tiling) -> tirx.PrimFunc:
-    """(sums, rows, first, vectors, step, room, *results): store one strip of any shape, from its vector `first` on.
+def finishing_routine(steps: Steps, tiling: Tiling, spread: int) -> tirx.PrimFunc:
+    """(sums, rows, first, vectors, step, columns, room, *results): store one strip, from its vector `first` on.
 
-    The vectors are `step` pixels apart, and nothing is written from `room` on. Where the image is narrower than the
-    strip, a vector spills into the next row, which the next vector then overwrites.
+    A vector of sums has `spread` pixels for each lane. The vectors are `step` pixels apart. Nothing is written beyond
+    `columns` pixels of one, or from `room` on.
     """
-    lanes, width = tiling.lanes, tiling.strip_width
-    with function("finish_pixels", (steps, lanes, width, tiling.vectors)) as f:
+    lanes, width = tiling.lanes * spread, tiling.strip_width * spread
+    piece = min(width, tiling.lanes)
+    with function("finish_pixels", (steps, lanes, width, piece, tiling.vectors)) as f:
         sums = f.pointer("sums")
-        rows, first, vectors, step, room = map(f.integer, ("rows", "first", "vectors", "step", "room"))
+        rows, first, vectors, step, columns, room = map(
+            f.integer, ("rows", "first", "vectors", "step", "columns", "room")
+        )
         results = Results.declare(f, steps)
         with loop(rows) as row:
             own = results.at(row)
-            constants = own.channel_constants(width)
+            constants = own.channel_constants(piece)
             with loop(first, vectors) as number:
-                total, pixel = sums.load((row * tiling.vectors + number) * lanes, width), let(number * step)
-                store_before(own.y + pixel, own.finished(total, constants, pixel, width), room - pixel)
+                for at in range(0, width, piece):
+                    total, pixel = (
+                        sums.load((row * tiling.vectors + number) * lanes + at, piece),
+                        let(number * step + at),
+                    )
+                    left = let(smaller(room - pixel, columns - at))
+                    with when(left > 0) if at else nullcontext():
+                        store_before(own.y + pixel, own.finished(total, constants, pixel, piece), left)
     return f.built

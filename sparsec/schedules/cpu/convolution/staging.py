@@ -9,6 +9,7 @@ from sparsec.formats.convolution.tiling import Tiling
 from sparsec.schedules.cpu.convolution.edges import lanes_within, masked_load, within
 from sparsec.schedules.tir import Expr, Index, Pointer, either, function, let, loop, splat, view
 
+MOST_SHUFFLED_STRIDE = 4
 _UNROLLED_COLUMNS = 7
 
 
@@ -21,7 +22,7 @@ def staging_routine(tiling: Tiling) -> tirx.PrimFunc:
     with function("stage_pixels", tiling) as f:
         x, staged = f.pointer("x"), f.pointer("staged")
         strip = _Strip(tiling, x, staged, *map(f.integer, ("channels", "pitch", "height", "width", "top", "left")))
-        if tiling.window.strides[1] > 2:
+        if tiling.window.strides[1] > MOST_SHUFFLED_STRIDE:
             strip.stage_singly()
         elif tiling.tall:
             strip.stage_tall()

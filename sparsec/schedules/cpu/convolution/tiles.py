@@ -29,23 +29,24 @@ class Strip:
 class Tiles:
     """Cuts the batch's output planes into strips, and numbers the tiles that these make up."""
 
-    def __init__(self, tiling: Tiling, sizes: Sizes[Expr], depth: Depth[Expr]) -> None:
-        self.tiling, self.sizes, self.depth = tiling, sizes, depth
+    def __init__(self, tiling: Tiling, sizes: Sizes[Expr], depth: Depth[Expr], spread: int = 1) -> None:
+        self.tiling, self.sizes, self.depth, self._spread = tiling, sizes, depth, spread
+        self._columns = let(ceil_div(sizes.out_width, spread))
         self._down = let(ceil_div(sizes.out_height, tiling.extent[0]))
-        self._across = let(ceil_div(sizes.out_width, tiling.extent[1]))
+        self._across = let(ceil_div(self._columns, tiling.extent[1]))
         self._strips = let(sizes.batch * depth.outputs * self._down * self._across)
         self.count = let(ceil_div(self._strips, tiling.strips))
 
     def tile(self, number: Expr) -> "Tile":
         """The last tile repeats its last strip, if it is short of some."""
         numbers = (let(smaller(number * self.tiling.strips + n, self._strips - 1)) for n in range(self.tiling.strips))
-        return Tile(self.tiling, self.sizes, self.depth, [self._strip(strip) for strip in numbers])
+        return Tile(self.tiling, self.sizes, self.depth, [self._strip(strip) for strip in numbers], self._spread)
 
     def _strip(self, number: Expr) -> Strip:
         (rows, columns), sizes, line = self.tiling.extent, self.sizes, let(divide(number, self._across))
         own, plane = let(remainder(line, self._down) * rows), let(divide(line, self._down))
         top = clamped_start(own, rows, sizes.out_height)
-        left = clamped_start(remainder(number, self._across) * columns, columns, sizes.out_width)
+        left = clamped_start(remainder(number, self._across) * columns, columns, self._columns)
         image = let(divide(plane, self.depth.outputs))
         return Strip(image, let(plane - image * self.depth.outputs), top, left, let(own - top))
 
@@ -58,6 +59,7 @@ class Tile:
     sizes: Sizes[Expr]
     depth: Depth[Expr]
     strips: list[Strip]
+    spread: int  # output pixels, side by side, that a lane stands for
 
     @property
     def step(self) -> Expr:
@@ -114,7 +116,7 @@ class Tile:
 
     def placed(self, results: Results, row: Expr, number: int = 0) -> Results:
         strip, sizes = self.strips[number], self.sizes
-        pixel = (strip.plane * sizes.out_height + strip.top) * sizes.out_width + strip.left
+        pixel = (strip.plane * sizes.out_height + strip.top) * sizes.out_width + strip.left * self.spread
         return results.at(row, strip.image * results.outputs * results.plane + pixel)
 
     def finish(self, sums: Pointer, results: Results, row: Expr, rows: Expr) -> None:
@@ -122,16 +124,29 @@ class Tile:
 
         A row that two strips hold is left to the upper one: they may round it differently, and be on two threads.
         """
-        tiling, sizes, width = self.tiling, self.sizes, self.tiling.strip_width
-        if tiling.tall:
-            vectors = let(smaller(sizes.out_height, tiling.vectors))
-            room = let((vectors - 1) * sizes.out_width + smaller(sizes.out_width, width))
-        else:
-            room = let(smaller(sizes.out_width, tiling.extent[1]))
-            vectors = let(ceil_div(room, width))
+        tiling, sizes, width = self.tiling, self.sizes, self.tiling.strip_width * self.spread
         for number, strip in enumerate(self.strips):
-            placed, routine = self.placed(results, row, number).arguments, finishing_routine(results.steps, tiling)
-            invoke(routine, sums + number * width, rows, strip.overlap, vectors, self.step, room, *placed)
+            rest = let(sizes.out_width - strip.left * self.spread)
+            if tiling.tall:
+                vectors = let(smaller(sizes.out_height, tiling.vectors))
+                room = let((vectors - 1) * sizes.out_width + smaller(rest, width))
+            else:
+                room = let(smaller(rest, tiling.extent[1]))
+                vectors = let(ceil_div(room, width))
+            # In an image narrower than the strip, a vector may spill into the next row, which the next one overwrites.
+            columns = tirx.Select(strip.left == 0, index(width), rest)
+            placed, routine = self.placed(results, row, number), finishing_routine(results.steps, tiling, self.spread)
+            invoke(
+                routine,
+                sums + number * width,
+                rows,
+                strip.overlap,
+                vectors,
+                self.step,
+                columns,
+                room,
+                *placed.arguments,
+            )
 
     def _corner(self, strip: Strip, shift: Pointer) -> tuple[Expr, Expr, Expr]:
         """Where the strip's first window has that part, in the input."""

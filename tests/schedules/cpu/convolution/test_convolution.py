@@ -92,17 +92,30 @@ def test_tiled_convolutions(case, lanes, data):
     compare(g, y, groups * inputs, images, lanes, reformat)
 
 
-@quick(6)
-@given(windows(ranks=[2, 3]), LANES, st.integers(1, 2), st.integers(1, 2), st.sampled_from([2, 4, 14]))
-def test_winograd(case, lanes, groups, strips, vectors):
+@pytest.mark.parametrize("outputs", [(2, 1), (4, 1), (2, 2), (4, 2), (4, 4)])
+@quick(2)
+@given(windows(ranks=[2, 3]), LANES, st.integers(1, 2), st.integers(1, 2), st.sampled_from([2, 1, 3]))
+def test_winograd(outputs, case, lanes, groups, strips, vectors):
     attributes, images = case
-    for name, value in (("kernel_shape", 3), ("strides", 1), ("dilations", 1)):
-        attributes[name][-2] = value
-    images = [[*depth, height + 2, width] for *depth, height, width in images]
+    for axis in [-2, -1][: 1 + (outputs[1] > 1)]:
+        for name, value in (("kernel_shape", 3), ("strides", 1), ("dilations", 1)):
+            attributes[name][axis] = value
+    images = [[*depth, height + 2, width + 2] for *depth, height, width in images]
     g = Graph()
     weight = filters(g, groups * 7, 5, *attributes["kernel_shape"], sparsity=0.2)
     y = with_epilogue(g, dynamic_input(g, groups * 5, images), weight, group=groups, **attributes)
-    compare(g, y, groups * 5, images, lanes, lambda window: Winograd(Tiling(window, lanes, vectors, strips), 2, 3))
+
+    def reformat(window):
+        return Winograd(Tiling(window, lanes, vectors * outputs[0], strips), 2, 3, outputs)
+
+    compare(g, y, groups * 5, images, lanes, reformat)
+
+
+@pytest.mark.parametrize("strips", [1, 2, 4])
+def test_winograd_on_widths_that_end_within_a_block(strips):
+    g, images = Graph(), [(1, 3), (9, 18), (21, 71)]
+    y = with_epilogue(g, dynamic_input(g, 11, images), filters(g, 19, 11, 3, 3, sparsity=0), pads=[1] * 4)
+    compare(g, y, 11, images, 16, lambda window: Winograd(Tiling(window, 16, 8, strips), 11, 6, (4, 4)))
 
 
 @quick(8)
@@ -209,16 +222,16 @@ def test_four_image_axes_take_the_plain_path_and_say_so():
     assert "more than three image axes" in module.layers[0].reason
 
 
-@pytest.mark.parametrize("strips", [1, 2])
-def test_tiles_that_overlap_give_the_same_bits_on_any_threads(strips):
+@pytest.mark.parametrize(("strips", "outputs"), [(1, (2, 1)), (2, (4, 4))])
+def test_tiles_that_overlap_give_the_same_bits_on_any_threads(strips, outputs):
     """The last tile starts on an odd row, so Winograd's method pairs the shared rows otherwise than its neighbour."""
     g, images = Graph(), [(7, 8), (19, 20), (57, 57)]
     y = g.op("Conv", dynamic_input(g, 16, images), filters(g, 8, 16, 3, 3, sparsity=0), pads=[1] * 4)
-    module = compare(g, y, 16, images, 8, lambda window: Winograd(Tiling(window, 8, 14, strips), 16, 4))
+    module = compare(g, y, 16, images, 8, lambda window: Winograd(Tiling(window, 8, 8, strips), 16, 4, outputs))
     x = g.random(1, 16, 57, 57)
     (first,) = module.with_threads(1).run(None, {"x": x})
     # Each row comes from the upper tile, as it does in an image that has no overlap.
-    np.testing.assert_array_equal(first[:, :, :55], module.run(None, {"x": x[:, :, :56]})[0][:, :, :55])
+    np.testing.assert_array_equal(first[:, :, :52], module.run(None, {"x": x[:, :, :56]})[0][:, :, :52])
     assert {module.run(None, {"x": x})[0].tobytes() for _ in range(300)} == {first.tobytes()}
 
 
