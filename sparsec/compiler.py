@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import tvm
 
 from sparsec import backend, progress
-from sparsec.errors import ModelError, SparsecWarning
+from sparsec.errors import ModelError, SparsecError, SparsecWarning
 from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx import source as onnx_file
 from sparsec.frontend.onnx.context import stated_limit
 from sparsec.frontend.onnx.dropped import dropped_products
 from sparsec.frontend.onnx.importer import import_model
+from sparsec.frontend.onnx.programs import General, general_programs
 from sparsec.frontend.onnx.source import Source
 from sparsec.frontend.relax import RelaxSource, import_relax
 from sparsec.hardware import Cpu, Gpu
@@ -25,6 +26,7 @@ from sparsec.passes.decoders.limit import context_limit
 from sparsec.passes.decoders.logits import last_logits
 from sparsec.passes.find_layers import plain_products
 from sparsec.passes.manager import blaming, run_passes, write_ir
+from sparsec.passes.select.sharing import share_with
 from sparsec.plan import LayerPlan, Origin
 from sparsec.runtime import toolchain
 from sparsec.runtime.decoder import find_decoder
@@ -137,15 +139,21 @@ def plan(model: Model, options: Options, target: Target | Cpu | Gpu | None = Non
 def build(*plans: Plan) -> Module:
     """One module, with a variant for each plan. They are of one model, the fastest processor first."""
     source, options = plans[0].source, plans[0].options
+    with blaming("importing"):
+        general = General() if isinstance(source, RelaxSource) else general_programs(source, options, plans[0].imported)
     inputs, outputs = backend.ports_of(plans[0].ir_module["main"])
+    fed: list[Port] = []
+    for program in general.programs:
+        taken, given = backend.ports_of(program["main"])
+        fed, outputs = taken[len(inputs) :], list(map(_covering, outputs, given))
     inputs = [_named(port, declared) for port, declared in zip(inputs, source.inputs, strict=True)]
     inputs = [replace(port, sparse=port.name in options.sparse_inputs) for port in inputs]
     outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
     decoder = _decoder(plans[0], inputs, outputs)
+    signature = backend.Signature(inputs, outputs, fed, general.defaults, general.refusals)
+    variants = (replace(_lower(planned, decoder), general=_lower_general(planned, general)) for planned in plans)
     with blaming("generating code"):
-        return backend.build_variants(
-            (_lower(planned, decoder) for planned in plans), inputs, outputs, options.threads, options.weights
-        )
+        return backend.build_variants(variants, signature, options.threads, options.weights)
 
 
 def _decoder(planned: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> Decoder | None:
@@ -166,6 +174,31 @@ def _lower(planned: Plan, decoder: Decoder | None) -> backend.Lowered:
     return backend.Lowered(
         lowered, planned.target.generator, _layer_table(planned), _dump(options, device, "3-code"), decoder
     )
+
+
+def _lower_general(usual: Plan, general: General) -> Iterator[tvm.IRModule]:
+    """One at a time, since each holds packed weights. The module is still of use without one that cannot compile."""
+    options, target = usual.options, usual.target
+    for number, program in enumerate(general.programs, 1):
+        passes = pipeline.planning_passes(options, target, [share_with(usual.ir_module, options, target)])
+        passes += pipeline.lowering_passes(options, target)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", SparsecWarning)  # the usual program has given them
+                lowered = run_passes(program, passes, "generalising", _dump(options, usual.device, f"general-{number}"))
+        except SparsecError as error:
+            message = f"the module will refuse some sizes or initializers that onnxruntime takes. For those, {error}"
+            warnings.warn(message, SparsecWarning, stacklevel=2)
+            continue
+        yield lowered
+
+
+def _covering(port: Port, other: Port) -> Port:
+    """An output as either of two programs gives it."""
+    if len(port.shape) != len(other.shape):
+        return replace(port, shape=[None] * max(len(port.shape), len(other.shape)))
+    pairs = zip(port.shape, other.shape, strict=True)
+    return replace(port, shape=[None if isinstance(size, int) and size != second else size for size, second in pairs])
 
 
 def _verify(source: Source, module: Module, options: Options, inputs: Mapping[str, Any] | None) -> Report:

@@ -11,8 +11,8 @@ from tvm import relax
 from sparsec import ir, progress
 from sparsec.backend import host, llvm
 from sparsec.backend.caches import with_lent_caches
-from sparsec.backend.functions import Functions
 from sparsec.backend.generator import Generator
+from sparsec.backend.host import Signature
 from sparsec.backend.weights import Weights
 from sparsec.errors import ModuleError
 from sparsec.runtime import storage, toolchain
@@ -32,6 +32,7 @@ class Lowered:
     layers: Sequence[Layer] = ()
     dump: Path | None = None  # a folder for the generated code
     decoder: Decoder | None = None
+    general: Iterable[tvm.IRModule] = ()  # programs for the inputs that this one refuses
 
 
 def build(
@@ -44,15 +45,13 @@ def build(
 ) -> Module:
     """Without ports, inputs are named as `main`'s parameters, and outputs "output0", "output1" and so on."""
     own_inputs, own_outputs = ports_of(ir_module["main"])
-    return build_variants(
-        [Lowered(ir_module, generator, layers)], inputs or own_inputs, outputs or own_outputs, threads
-    )
+    signature = Signature(inputs or own_inputs, outputs or own_outputs)
+    return build_variants([Lowered(ir_module, generator, layers)], signature, threads)
 
 
 def build_variants(
     variants: Iterable[Lowered],
-    inputs: Sequence[Port],
-    outputs: Sequence[Port],
+    signature: Signature,
     threads: int | None = None,
     narrowed_weights: str | None = None,
 ) -> Module:
@@ -62,7 +61,7 @@ def build_variants(
         with tempfile.TemporaryFile(prefix="sparsec-") as file:
             weights = Weights(file)
             for lowered in variants:
-                library, variant = _build_library(lowered, inputs, weights)
+                library, variant = _build_library(lowered, signature, weights)
                 digest = storage.digest_of(library)
                 name = storage.library_name(digest)
                 contents[name], digests[name] = library, digest
@@ -71,9 +70,10 @@ def build_variants(
     except OSError as error:
         raise ModuleError(f"cannot write to the temporary folder: {error.strerror}; set TMPDIR to another") from error
     versions = {"sparsec": __version__, "tvm": tvm.__version__}
-    manifest = Manifest(
-        lowered.generator.name, tuple(inputs), tuple(outputs), tuple(built), digests, narrowed_weights, versions
-    )
+    inputs, outputs = tuple(signature.inputs), tuple(signature.outputs)
+    manifest = Manifest(lowered.generator.name, inputs, outputs, tuple(built), digests, narrowed_weights, versions)
+    feedable = signature.overridable if all(variant.programs > 1 for variant in built) else ()
+    manifest = replace(manifest, overridable=tuple(feedable), not_overridable=dict(signature.refusals))
     return Module(storage.Stored(manifest, contents), threads)
 
 
@@ -87,17 +87,17 @@ def _port(name: str, tensor: relax.TensorType) -> Port:
     return Port(name, str(tensor.dtype), [ir.describe_size(size) for size in sizes])
 
 
-def _build_library(lowered: Lowered, inputs: Sequence[Port], weights: Weights) -> tuple[bytes, Variant]:
+def _build_library(lowered: Lowered, signature: Signature, weights: Weights) -> tuple[bytes, Variant]:
     generator, cpu = lowered.generator, lowered.generator.host
     progress.report("writing weights")
-    functions = Functions(lowered.ir_module)
-    main = host.translate(lowered.ir_module["main"], inputs, functions, weights)
+    main = host.translate(lowered.ir_module, lowered.general, signature, weights)
     if lowered.dump:
         lowered.dump.mkdir(parents=True, exist_ok=True)
         (lowered.dump / "host.py").write_text(tvm.IRModule(main.functions).script())
-    objects = [llvm.compile_host(main.functions, cpu), *generator.compile(functions.needed, lowered.dump)]
+    objects = [llvm.compile_host(main.functions, cpu), *generator.compile(main.needed, lowered.dump)]
     progress.report("linking")
     objects += [toolchain.compile_c(toolchain.NATIVE / name, cpu.triple) for name in _RUNTIME_SOURCES]
     library = toolchain.link(objects, "sparsec_module_*", cpu.triple)
     decoder = lowered.decoder and with_lent_caches(lowered.decoder, lowered.ir_module["main"])
-    return library, Variant(generator.arch, cpu.triple, cpu.features, "", tuple(lowered.layers), main.kernels, decoder)
+    layers = tuple(lowered.layers)
+    return library, Variant(generator.arch, cpu.triple, cpu.features, "", layers, main.kernels, decoder, main.programs)

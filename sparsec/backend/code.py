@@ -25,6 +25,7 @@ class Code:
         self._address = tirx.Var("cells", tvm.ir.PointerType(tvm.ir.PrimType("int64"), "global"))
         self._buffer = tirx.decl_buffer((index(1 << 30),), "int64", "cells")
         self._statements: list[Statement] = []
+        self._programs: list[list[Statement]] = []
         self.cells = 0
 
     def new_cell(self) -> Expr:
@@ -74,16 +75,26 @@ class Code:
     def repeat(self, condition: Expr, statements: list[Statement]) -> None:
         self.add(lambda: tirx.While(condition, _sequence(statements)))
 
-    def functions(self, layout: Sequence[int]) -> dict[str, tirx.PrimFunc]:
+    def end_program(self) -> None:
+        self._programs.append(self._statements)
+        self._statements = []
+
+    def functions(self, layout: Sequence[int], may_retry: Expr) -> dict[str, tirx.PrimFunc]:
         """sparsec_main, its parts, and sparsec_layout, which tells the C runtime how large a frame is."""
-        step = _STATEMENTS_A_FUNCTION
-        parts = {
-            f"sparsec_part_{start // step}": self._statements[start : start + step]
-            for start in range(0, len(self._statements), step)
-        }
+        parts: dict[str, Sequence[Statement]] = {}
+        main: list[Statement] = []
+        for number, statements in enumerate(self._programs):
+            calls = []
+            for start in range(0, len(statements), _STATEMENTS_A_FUNCTION):
+                parts[name := f"sparsec_part_{len(parts)}"] = statements[start : start + _STATEMENTS_A_FUNCTION]
+                calls.append(tirx.Evaluate(extern(name, self._address, result="int32")))
+            if len(self._programs) > 1:
+                attempt = tirx.IfThenElse(tirx.NE(extern("sparsec_attempt", number), index(0)), _sequence(calls), None)
+                calls = [tirx.IfThenElse(may_retry, attempt, None) if number else attempt]
+            main += calls
         bodies = {
             **parts,
-            "sparsec_main": [tirx.Evaluate(extern(name, self._address, result="int32")) for name in parts],
+            "sparsec_main": main,
             "sparsec_layout": [tirx.BufferStore(self._buffer, index(n), [index(at)]) for at, n in enumerate(layout)],
         }
         return {name: self._function(name, statements) for name, statements in bodies.items()}

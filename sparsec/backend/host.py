@@ -1,9 +1,12 @@
 """Translate the final Relax function into the host function, which sizes tensors and calls the kernels in order."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
@@ -19,7 +22,7 @@ from sparsec.errors import UnsupportedError
 from sparsec.ir import Size
 from sparsec.ops.cache import InPlace, Prefix, Room, Wanted
 from sparsec.ops.loops import Loop, LoopEnd, LoopSteps, LoopValue
-from sparsec.ops.sizes import Computed
+from sparsec.ops.sizes import Computed, Draw
 from sparsec.runtime.manifest import Kernel, Port
 from sparsec.schedules.tir import Expr, index
 
@@ -28,10 +31,40 @@ from sparsec.schedules.tir import Expr, index
 class HostFunction:
     functions: dict[str, tirx.PrimFunc]
     kernels: tuple[Kernel, ...]
+    needed: dict[str, tirx.PrimFunc]  # the kernels and all that they call, by symbol
+    programs: int
 
 
-def translate(main: relax.Function, inputs: Sequence[Port], functions: Functions, weights: Weights) -> HostFunction:
-    return _Translator(functions, weights).translate(main, inputs)
+@dataclass(frozen=True)
+class Signature:
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]  # each with the highest rank that any program gives it
+    overridable: Sequence[Port] = ()  # a general program takes these after the inputs
+    defaults: Mapping[str, np.ndarray] = field(default_factory=dict)  # of those
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why the file's other initializers cannot be fed
+
+
+def translate(
+    usual: tvm.IRModule, general: Iterable[tvm.IRModule], signature: Signature, weights: Weights
+) -> HostFunction:
+    """Each general program runs if those before it refuse the inputs' sizes."""
+    code, kernels, needed = Code(), list[Kernel](), dict[str, tirx.PrimFunc]()
+    weights_address = code.new_cell()
+    request, reply = (
+        [[code.new_cell() for _ in range(2 + len(port.shape))] for port in ports]
+        for ports in (signature.inputs, signature.outputs)
+    )
+    slots = []
+    for program in itertools.chain([usual], general):
+        functions = Functions(program)
+        translator = _Translator(code, functions, weights, weights_address, kernels)
+        slots.append(translator.translate(program["main"], signature, request, reply))
+        needed |= functions.needed
+        code.end_program()
+    locations = [request[position][1] for position, _ in lent_results(usual["main"]).values()]
+    nothing_lent = functools.reduce(tirx.min, locations, index(0)) >= 0
+    layout = (sum(map(len, request)), sum(map(len, reply)), code.cells, max(slots), len(reply))
+    return HostFunction(code.functions(layout, nothing_lent), tuple(kernels), needed, len(slots))
 
 
 def results_of(main: relax.Function) -> list[relax.TensorType]:
@@ -40,26 +73,32 @@ def results_of(main: relax.Function) -> list[relax.TensorType]:
 
 
 class _Translator:
-    """A Relax value becomes a Tensor, a size, a tuple of sizes for a shape, or a list for a tuple."""
+    """Of one program. A Relax value becomes a Tensor, a size, a tuple of sizes for a shape, or a list for a tuple."""
 
-    def __init__(self, functions: Functions, weights: Weights) -> None:
+    def __init__(
+        self, code: Code, functions: Functions, weights: Weights, weights_address: Expr, kernels: list[Kernel]
+    ) -> None:
+        self._code = code
         self._functions = functions
         self._weights = weights
-        self._code = Code()
-        self._sizes = Sizes(self._code)
+        self._weights_address = weights_address
+        self._kernels = kernels
+        self._sizes = Sizes(code)
         self._values: dict[relax.Expr, Any] = {}
-        self._tensors = Tensors(self._code, self._sizes)
-        self._control = Control(self._code, self._sizes, self._tensors, self._evaluate)
-        self._kernels: list[Kernel] = []
-        self._weights_address = self._code.new_cell()
+        self._tensors = Tensors(code, self._sizes)
+        self._control = Control(code, self._sizes, self._tensors, self._evaluate)
 
-    def translate(self, main: relax.Function, inputs: Sequence[Port]) -> HostFunction:
-        code = self._code
-        request = [self._words(parameter.ty) for parameter in main.params]
-        reply = [self._words(result) for result in results_of(main)]
+    def translate(
+        self, main: relax.Function, signature: Signature, request: list[list[Expr]], reply: list[list[Expr]]
+    ) -> int:
+        """Returns the number of slots that it needs."""
         lendable = {position for position, _ in lent_results(main).values()}
-        for slot, (parameter, port, words) in enumerate(zip(main.params, inputs, request, strict=True)):
+        for slot, (parameter, port, words) in enumerate(zip(main.params, signature.inputs, request, strict=False)):
             self._receive(parameter, port, slot, words, slot in lendable)
+        word = 0
+        for slot, port in zip(range(len(request), len(main.params)), signature.overridable, strict=False):
+            self._receive_override(main.params[slot], signature.defaults[port.name], slot, word)
+            word += 2 + len(port.shape)
         self._sizes.check()
         for condition, message in ir.requirements_of(main):
             self._sizes.require(condition, message)
@@ -67,12 +106,20 @@ class _Translator:
         result = self._evaluate(main.body)
         for output, (tensor, words) in enumerate(zip(leaves(result), reply, strict=True)):
             self._deliver(tensor, output, words)
-        slots = self._tensors.plan(len(request))  # each input has a slot, in case it must be copied
-        layout = (sum(map(len, request)), sum(map(len, reply)), code.cells, slots, len(reply))
-        return HostFunction(code.functions(layout), tuple(self._kernels))
+        return self._tensors.plan(len(main.params))  # each input has a slot, in case it must be copied
 
-    def _words(self, tensor: relax.TensorType) -> list[Expr]:
-        return [self._code.new_cell() for _ in range(2 + tensor.ndim)]
+    def _receive_override(self, parameter: relax.Var, default: np.ndarray, slot: int, word: int) -> None:
+        code = self._code
+        address, location, *given = (code.keep(extern("sparsec_override", word + at)) for at in range(2 + default.ndim))
+        fed = tirx.NE(address, index(0))
+        shape = [code.keep(tirx.Select(fed, size, index(own))) for size, own in zip(given, default.shape, strict=True)]
+        self._sizes.match(ir.shape_of(parameter), shape, f"input {parameter.name!r}")
+        tensor = Tensor(
+            code.keep(self._weights_address + index(self._weights.add(default))), tuple(shape), default.itemsize
+        )
+        placed = extern("sparsec_input", slot, address, location, self._tensors.bytes_of(tensor))
+        code.add(tirx.IfThenElse(fed, code.store(tensor.address, placed), None))
+        self._values[parameter] = tensor
 
     def _receive(self, parameter: relax.Var, port: Port, slot: int, words: list[Expr], lendable: bool) -> None:
         address, location, *shape = words
@@ -90,7 +137,7 @@ class _Translator:
     def _deliver(self, tensor: Tensor, output: int, words: list[Expr]) -> None:
         if tensor.storage and tensor.storage.output is None:
             tensor.storage.output = output
-        for cell, size in zip(words[2:], tensor.shape, strict=True):
+        for cell, size in itertools.zip_longest(words[2:], tensor.shape, fillvalue=-1):
             self._code.add(self._code.store(cell, size))
         code, size = self._code, self._tensors.bytes_of(tensor)
         delivery = tirx.Evaluate(extern("sparsec_deliver", output, code.cell_of(words[0]), tensor.address, size))
@@ -111,7 +158,7 @@ class _Translator:
         if isinstance(expr, relax.Call):
             return self._call(expr)
         if isinstance(expr, relax.Tuple):
-            return [self._evaluate(field) for field in expr.fields]
+            return [self._evaluate(item) for item in expr.fields]
         if isinstance(expr, relax.TupleGetItem):
             return self._evaluate(expr.tuple_value)[expr.index]
         if isinstance(expr, relax.ShapeExpr):
@@ -133,8 +180,8 @@ class _Translator:
 
     def _match(self, pattern: relax.Type, value: Any) -> None:
         if isinstance(pattern, relax.TupleType):
-            for field, item in zip(pattern.fields, value, strict=True):
-                self._match(field, item)
+            for part, item in zip(pattern.fields, value, strict=True):
+                self._match(part, item)
         elif isinstance(pattern, relax.ShapeType) and pattern.values is not None:
             self._sizes.match(list(pattern.values), value, "a shape that depends on the inputs")
         elif isinstance(pattern, relax.TensorType) and pattern.shape is not None:
@@ -156,6 +203,8 @@ class _Translator:
             return self._of_cache(spec, self._evaluate(ir.arguments_of(call)[0]), call.ty)
         if ir.spec_of(call, Computed):
             return self._evaluate(ir.arguments_of(call)[0])
+        if draw := ir.spec_of(call, Draw):
+            return (self._code.keep(extern("sparsec_draw", int(draw.seeded))),)
         if name == "call_tir":
             return self._call_tir(call)
         if name in ir.VIEWS:
@@ -212,7 +261,7 @@ class _Translator:
 
     def _allocate(self, result: relax.Type) -> Any:
         if isinstance(result, relax.TupleType):
-            return [self._allocate(field) for field in result.fields]
+            return [self._allocate(part) for part in result.fields]
         return self._tensors.allocate(self._shape(result), _item_bytes(result))
 
     def _shape(self, tensor: relax.TensorType) -> tuple[Size, ...]:

@@ -21,6 +21,7 @@ from sparsec.passes.select.balance import report_balance
 from sparsec.passes.select.check_formats import check_formats
 from sparsec.passes.select.detect_sparsity import detect_sparsity
 from sparsec.passes.select.formats import select_formats
+from sparsec.passes.select.sharing import share_between_branches
 from sparsec.passes.select.sparse_inputs import mark_sparse_inputs
 from sparsec.passes.simplify.channels import remove_channels
 from sparsec.passes.simplify.convolutions import simplify_convolutions
@@ -58,6 +59,7 @@ def planning_passes(
         select_formats(options, target),
         check_formats(options, target),
         *tuning,
+        share_between_branches(options, target),
         report_balance(options),
         *target.rewrites,
     ]

@@ -47,6 +47,8 @@ class Library:
         exports.sparsec_module_run.argtypes = [pointer] * 4
         if variant.decoder:
             exports.sparsec_module_step.argtypes = [*[pointer] * 4, ctypes.c_int64]
+        if stored.manifest.overridable:
+            exports.sparsec_module_feed.argtypes = [pointer] * 5
         exports.sparsec_module_recycle.argtypes = [pointer, ctypes.c_int64, pointer]
         exports.sparsec_module_recycle.restype = None
         exports.sparsec_module_close.argtypes = [pointer]
@@ -61,15 +63,19 @@ class Library:
         self._reply = struct.Struct(f"{sum(2 + len(port.shape) for port in stored.manifest.outputs)}q")
         self._reply_buffer = ctypes.c_char * self._reply.size
 
-    def run(self, request: Sequence[int], marks: np.ndarray | None, last: int | None = None) -> tuple[int, ...]:
+    def run(
+        self, request: Sequence[int], marks: np.ndarray | None, last: int | None = None, overrides: Sequence[int] = ()
+    ) -> tuple[int, ...]:
         """Both the request and the reply hold each tensor's address, location and sizes. ctypes releases the GIL."""
         reply = self._reply_buffer()
         words = struct.pack(f"{len(request)}q", *request)
         arguments = self.handle, words, reply, None if marks is None else marks.ctypes
-        exports = self.exports
-        status = (
-            exports.sparsec_module_run(*arguments) if last is None else exports.sparsec_module_step(*arguments, last)
-        )
+        if overrides:
+            status = self.exports.sparsec_module_feed(*arguments, struct.pack(f"{len(overrides)}q", *overrides))
+        elif last is None:
+            status = self.exports.sparsec_module_run(*arguments)
+        else:
+            status = self.exports.sparsec_module_step(*arguments, last)
         if status != 0:
             raise (InputError if status == _BAD_INPUT else ModuleError)(self._last_error())
         return self._reply.unpack(reply)

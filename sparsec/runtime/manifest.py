@@ -90,6 +90,7 @@ class Variant:
     layers: tuple[Layer, ...]
     kernels: tuple[Kernel, ...]
     decoder: Decoder | None = None
+    programs: int = 1  # the usual one, and those for the inputs that it refuses
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class Manifest:
     narrowed_weights: str | None = None  # the `weights` option
     versions: Mapping[str, str] = field(default_factory=dict)  # of what compiled it; loading ignores them
     extras: tuple[str, ...] = ()  # the files that make it standalone, which saving over it may delete
+    overridable: tuple[Port, ...] = ()  # the initializers that a caller may feed
+    not_overridable: Mapping[str, str] = field(default_factory=dict)  # why each other one of the file's cannot be fed
 
     def encode(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, "checksum": _BLANK_CHECKSUM, **asdict(self)}
@@ -141,6 +144,7 @@ def _manifest(document: dict[str, Any]) -> Manifest:
         document,
         inputs=tuple(_record(Port, port, shape=port["shape"]) for port in document["inputs"]),
         outputs=tuple(_record(Port, port, shape=port["shape"]) for port in document["outputs"]),
+        overridable=tuple(_record(Port, port, shape=port["shape"]) for port in document.get("overridable", ())),
         variants=tuple(_variant(variant) for variant in document["variants"]),
         files={name: _record(Digest, digest) for name, digest in document["files"].items()},
     )

@@ -1,5 +1,6 @@
 """A compiled model, used like an `onnxruntime.InferenceSession`."""
 
+import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -70,6 +71,10 @@ class Module:
     def get_inputs(self) -> list[Port]:
         return [replace(port, shape=list(port.shape)) for port in self._inputs]
 
+    def get_overridable_initializers(self) -> list[Port]:
+        """The inputs that have a default in the file, which `run` takes but does not need."""
+        return [replace(port, shape=list(port.shape)) for port in self._stored.manifest.overridable]
+
     def get_outputs(self) -> list[Port]:
         return [replace(port, shape=list(port.shape)) for port in self._outputs]
 
@@ -136,11 +141,10 @@ class Module:
         library = self._library()
         try:
             values = [feed[port.name] for port in self._inputs]
-            complete = len(feed) == len(values)
+            more = len(feed) > len(values)
         except (KeyError, IndexError, TypeError):
-            complete = False
-        if not complete:
-            raise self._wrong_names(feed)
+            raise self._wrong_names(feed) from None
+        fed, overrides = self._overrides(feed) if more else ((), ())
         on_gpu = self.target != "cpu"
         request: list[int] = []
         for position, port in enumerate(self._inputs):  # `values` keeps each converted input alive during the call
@@ -158,7 +162,8 @@ class Module:
                 shape = array.shape
             values[position] = array
             request += (array.ctypes.data, ON_HOST, *shape)
-        reply = library.run(request, marks, last if self._variant.decoder else None)
+        reply = library.run(request, marks, last if self._variant.decoder else None, overrides)
+        del fed  # alive until here
         outputs: list[Any] = []
         start = 0
         for position, port in enumerate(self._outputs):
@@ -167,18 +172,37 @@ class Module:
                 outputs.append(None)
                 start = end
                 continue
-            tensor = reply[start], reply[start + 2 : end], tensors.numpy_dtype(port.dtype)
+            shape = reply[start + 2 : end]
+            if -1 in shape:  # the rank depends on the inputs
+                shape = shape[: shape.index(-1)]
+            tensor = reply[start], shape, tensors.numpy_dtype(port.dtype)
             on_device = reply[start + 1] == ON_DEVICE
             outputs.append(device.as_output(library, *tensor) if on_device else as_output(library, position, *tensor))
             start = end
         return outputs
 
+    def _overrides(self, feed: Mapping[str, Any]) -> tuple[list[np.ndarray], list[int]]:
+        """The fed initializers, and their words."""
+        ports = self._stored.manifest.overridable
+        fed = {port.name: tensors.as_input(port, feed[port.name]) for port in ports if port.name in feed}
+        if len(feed) > len(self._inputs) + len(fed):
+            raise self._wrong_names(feed)
+        words: list[int] = []
+        for port in ports:
+            array = fed.get(port.name)
+            words += [0] * (2 + len(port.shape)) if array is None else (array.ctypes.data, ON_HOST, *array.shape)
+        return list(fed.values()), words
+
     def _wrong_names(self, feed: object) -> InputError:
-        names = [port.name for port in self._inputs]
+        manifest, names = self._stored.manifest, [port.name for port in self._inputs]
         if not isinstance(feed, Mapping):
             return InputError(f"the inputs must be a dict from {names} to arrays, not a {type(feed).__name__}")
-        if unknown := [name for name in feed if name not in names]:
-            return tensors.unknown_name("input", unknown[0], names)
+        known = [*names, *(port.name for port in manifest.overridable)]
+        if unknown := [name for name in feed if name not in known]:
+            if reason := manifest.not_overridable.get(unknown[0]):
+                advice = "Compile a file with the new value, or with no initializer for it"
+                return InputError(f"the initializer {unknown[0]!r} cannot be fed: {reason}. {advice}")
+            return tensors.unknown_name("input", unknown[0], known)
         return InputError(f"missing input {', '.join(repr(name) for name in names if name not in feed)}")
 
 
@@ -197,6 +221,18 @@ def why_not_runnable(module: Module) -> str | None:
     except ModuleError as error:
         return refusal(module._variant) or str(error)
     return None
+
+
+def with_draws_held(module: Module) -> Module:
+    """Another handle of a random model, which draws the same numbers in every call."""
+    held = module.with_threads(module.threads)
+    library = held._library()
+    library.exports.sparsec_module_hold_draws(ctypes.c_void_p(library.handle))
+    return held
+
+
+def has_general_programs(module: object) -> bool:
+    return isinstance(module, Module) and module._variant.programs > 1
 
 
 def _as_path(path: object) -> Path:

@@ -57,7 +57,10 @@ def fill(uses: Uses, shapes: Shapes, seed: int, *, padded: bool = True, mild: bo
         elif port.dtype == "bool":
             values = random.random(shape) < 0.5 if math.prod(shape) > 1 else np.full(shape, seed % 2 == 0)
         elif np.dtype(port.dtype).kind in "iu":
+            tested = uses.compared_with(port.name) if math.prod(shape) == 1 else []
             values = _integers(uses, port, shapes, random, mild)
+            if tested and seed % 2 == mild:  # so that two runs take both ways, if the model allows
+                values = np.full(shape, tested[0])
         else:
             values = random.uniform(0.1, 0.9, shape) if mild else random.standard_normal(shape, np.float32)
         feeds[port.name] = np.array(values, port.dtype, order="C")

@@ -1,8 +1,10 @@
 """Choose sizes for dynamic dimensions. A file does not say which ones work, so there are several guesses."""
 
 import ast
+import itertools
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +22,9 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], int]] = {
     ast.Div: operator.floordiv,
     ast.FloorDiv: operator.floordiv,
 }
+_LENGTHS = (64, 256, 512, 1024, 4096, 16000)
+_MOST_SEARCHED = 6  # distinct dynamic sizes
+_MOST_CORNERS = 6
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,46 @@ def guesses(uses: Uses, declared: Declared, first: Sizes) -> Iterator[Shapes]:
         Sizes(1, 1, 1, 1),
     ]
     seen = []
-    for sizes in (first, *others):
-        if (shapes := choose(uses, declared, sizes)) not in seen:
+    for shapes in itertools.chain(
+        (choose(uses, declared, sizes) for sizes in (first, *others)), _searched(uses, declared, first.batch)
+    ):
+        if shapes not in seen:
             seen.append(shapes)
             yield shapes
+
+
+def corners(uses: Uses, declared: Declared, usual: Shapes) -> Iterator[Shapes]:
+    """Sizes that a module's usual program may refuse: each has one dynamic size of 1."""
+    ports = [_with_rank(port, declared.get(port.name), uses) for port in uses.source.inputs]
+    axes = [(port.name, axis) for port in ports for axis in _open_axes(port, declared)]
+    for name, axis in axes[::-1][:_MOST_CORNERS]:
+        if usual[name][axis] != 1:
+            yield usual | {name: (*usual[name][:axis], 1, *usual[name][axis + 1 :])}
+
+
+def _searched(uses: Uses, declared: Declared, batch: int) -> Iterator[Shapes]:
+    """For sizes whose roles were misjudged: one or two are long, and the rest are the batch."""
+    ports = [_with_rank(port, declared.get(port.name), uses) for port in uses.source.inputs]
+    sizes = defaultdict(list)
+    for port in ports:
+        for axis in sorted(set(_open_axes(port, declared)) - uses.forced_sizes(port).keys(), reverse=True):
+            sizes[(port.shape or ())[axis] or (port.name, axis)].append((port.name, axis))
+    if len(sizes) > _MOST_SEARCHED:
+        return
+    base = choose(uses, declared, Sizes(batch, batch, batch, batch))
+    for count in (1, 2):
+        for length in _LENGTHS if count == 1 else _LENGTHS[:2]:
+            for chosen in itertools.combinations(sizes.values(), count):
+                long = {place for places in chosen for place in places}
+                yield {
+                    name: tuple(length if (name, axis) in long else size for axis, size in enumerate(shape))
+                    for name, shape in base.items()
+                }
+
+
+def _open_axes(port: Port, declared: Declared) -> list[int]:
+    given = {axis for axis, size in enumerate(declared.get(port.name, ())) if isinstance(size, int)}
+    return [axis for axis, size in enumerate(port.shape or ()) if not isinstance(size, int) and axis not in given]
 
 
 def choose(uses: Uses, declared: Declared, sizes: Sizes) -> Shapes:
@@ -116,6 +157,11 @@ def _is_cache(port: Port) -> bool:
     return len(port.shape or ()) > 2 and bool(re.search("past|cache", name)) and not re.search("encoder|cross", name)
 
 
+def _is_state(port: Port) -> bool:
+    """A recurrent layer's is [layers, batch, features]."""
+    return bool(re.search(r"state|hidden|^[hc]\d*$", port.name.lower())) and "encoder" not in port.name.lower()
+
+
 def _role(uses: Uses, port: Port, axis: int) -> str:
     shape = port.shape or ()
     name = str(shape[axis] or "").lower()
@@ -124,6 +170,8 @@ def _role(uses: Uses, port: Port, axis: int) -> str:
     if is_mask(port) and axis == len(shape) - 1 > 0 and "encoder" not in f"{name} {port.name}":
         return "total"
     if axis == 0 and not re.search("seq|len|time", name):
+        return "batch"
+    if not name and (axis, len(shape)) == (1, 3) and isinstance(shape[0], int) and _is_state(port):
         return "batch"
     if _is_cache(port) and axis == len(shape) - 2:
         return "past"

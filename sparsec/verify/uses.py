@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 import onnx
 
 from sparsec.frontend.onnx.reading.order import all_nodes
@@ -58,6 +59,12 @@ class Uses:
         """Whether it gives the length of each sequence to a recurrent or attention operator."""
         slots = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1), ("Attention", 3)}
         return any((node.op_type, slot) in slots for node, slot in self._reach(name, _SAME_SHAPE))
+
+    def compared_with(self, name: str) -> list[int]:
+        """The constant whole numbers that the input is tested for, such as a sampling rate."""
+        others = (node.input[1 - slot] for node, slot in self._reach(name, _SAME_VALUES) if node.op_type == "Equal")
+        constants = (self.source.constants.get(other) for other in others)
+        return [int(x.item()) for x in constants if isinstance(x, np.ndarray) and x.size == 1 and x.dtype.kind in "iu"]
 
     def forced_sizes(self, port: Port) -> dict[int, int]:
         """Axes that the file may call dynamic, but whose size the first layer's weight fixes."""

@@ -13,6 +13,8 @@ from sparsec import ir
 from sparsec.errors import ModelError, UnsupportedError
 from sparsec.frontend.onnx import folding
 from sparsec.frontend.onnx.sizes import (
+    USUAL,
+    Case,
     Condition,
     Facts,
     any_of,
@@ -23,7 +25,6 @@ from sparsec.frontend.onnx.sizes import (
     most,
     product,
     same,
-    spell,
     spell_shape,
 )
 from sparsec.frontend.onnx.values import (
@@ -56,9 +57,10 @@ class Branch:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, case: Case = USUAL) -> None:
         self.builder = relax.BlockBuilder()
-        self.facts = Facts()
+        self.facts = Facts(case)
+        self._merged: dict[tirx.Var, frozenset[str]] = {}  # the sizes that each one was broadcast from, by their keys
         self.node_name = "input"
         self._constants: dict[int, tuple[Value, relax.Expr]] = {}
         self._emitted: dict[object, tuple[Value, Any]] = {}  # valid only in the current branch
@@ -190,7 +192,7 @@ class Graph:
         return self.broadcast_shapes([self.shape(value) for value in values])
 
     def broadcast_shapes(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
-        """Dynamic input dimensions that meet must be equal. One that was measured may also be 1."""
+        """The usual program takes dynamic sizes that meet to be equal, unless they were measured."""
         result: list[Size] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -213,10 +215,10 @@ class Graph:
         own = ir.shape_of(tensor)
         pairs = list(zip(own, shape[len(shape) - len(own) :], strict=True))
         target = [
-            1 if self.facts.bounds(size)[1] == 1 and not same(size, to) and not self.facts.is_measured(size) else to
+            1 if self.facts.bounds(size)[1] == 1 and not same(size, to) and not self._is_flexible(size) else to
             for size, to in pairs
         ]
-        if not any(self.facts.is_measured(size) and not same(size, to) for size, to in pairs):
+        if not any(self._is_flexible(size) and not same(size, to) for size, to in pairs):
             return self.conform(tensor, target)
 
         def element(index: list[tirx.Expr], source: te.Tensor) -> tirx.Expr:
@@ -281,8 +283,8 @@ class Graph:
             self.builder.end_scope()
             self._emitted = outer
 
-    def _name(self, size: Size) -> Size:
-        if isinstance(size, int | tirx.Var) or not (self.facts.is_measured(size) or is_long(size)):
+    def _name(self, size: Size, always: bool = False) -> Size:
+        if isinstance(size, int | tirx.Var) or not (always or self.facts.is_measured(size) or is_long(size)):
             return size
 
         def bind(size: Size) -> tirx.Var:
@@ -293,25 +295,39 @@ class Graph:
 
         return self.facts.simplify(self._once(self.facts.key(size), size, bind))
 
+    def _is_flexible(self, size: Size) -> bool:
+        """Whether running decides if the size is a 1 that broadcasts."""
+        return not isinstance(size, int) and (self.facts.case.general or self.facts.is_measured(size))
+
     def _broadcast_sizes(self, first: Size, second: Size, shapes: Sequence[Sequence[Size]]) -> Size:
         need = f"shapes that broadcast, but is given {' and '.join(map(spell_shape, shapes))}"
-        facts = self.facts
-        for size, other in ((first, second), (second, first)):
+        facts, pairs = self.facts, ((first, second), (second, first))
+        for size, other in pairs:
             if not facts.is_measured(size) and facts.bounds(size)[1] == 1:  # such as the length of x[-1:]
                 facts.unify(size, 1)
                 return other
-        flexible = [size for size in (first, second) if facts.is_measured(size)]
-        if flexible:
-            facts.require(any_of([equal(first, second), *(equal(size, 1) for size in flexible)]), need)
-            if len(flexible) == 2:
-                return choose(equal(first, 1), second, first)
-            return second if flexible[0] is first else first
-        if not (isinstance(first, int) and isinstance(second, int)):
-            need = (
-                f"{spell(first)} to equal {spell(second)}. "
-                "A dynamic dimension is not broadcast: if it is always 1, fix it with input_shapes"
-            )
-        return facts.unify(first, second, need)
+        if same(facts.simplify(first - second), 0):
+            return facts.unify(first, second)
+        flexible = [size for size, other in pairs if self._is_flexible(size) and facts.may_be_stretched(size, other)]
+        facts.assumed = facts.assumed or any(
+            not self._is_flexible(size) and facts.may_be_stretched(size, other) for size, other in pairs
+        )
+        if not flexible:
+            return facts.unify(first, second, need)
+        facts.require(any_of([equal(first, second), *(equal(size, 1) for size in flexible)]), need)
+        if len(flexible) == 2:
+            return self._merge(first, second)
+        return second if flexible[0] is first else first
+
+    def _merge(self, first: Size, second: Size) -> Size:
+        """Whichever is not 1. Sizes that have met before give the same result again, so that stretching soon ends."""
+        one, other = (self._merged.get(size, frozenset([self.facts.key(size)])) for size in (first, second))
+        if one >= other or one <= other:
+            return first if one >= other else second
+        size = self._once(one | other, None, lambda _: self._name(choose(equal(first, 1), second, first), always=True))
+        if isinstance(size, tirx.Var):
+            self._merged[size] = one | other
+        return self.facts.simplify(size)
 
     def _read(self, value: relax.Expr) -> list[Size]:
         """Relax takes every size variable to be at least 0, so each entry is the difference of two."""

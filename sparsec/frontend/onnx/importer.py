@@ -1,16 +1,26 @@
 """Import a model that has been read into Relax."""
 
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
 import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.errors import ModelError, UnsupportedError
+from sparsec.errors import ModelError, SparsecError, UnsupportedError
 from sparsec.frontend.onnx import functions, signature
 from sparsec.frontend.onnx.graph import Graph
+from sparsec.frontend.onnx.reading.order import all_nodes
 from sparsec.frontend.onnx.scope import Scope, live_nodes
+from sparsec.frontend.onnx.sizes import Case
 from sparsec.frontend.onnx.source import Port, Source
 from sparsec.frontend.onnx.values import HALVES, TensorList, Value, dtype_of, held
 from sparsec.options import Options
+
+ASSUMED, FORKED = "sparsec.assumed", "sparsec.forked"  # attributes of the module, from its `Facts`
+_FEWEST_ATTEMPTS, _MOST_ATTEMPTS = 8, 64
+_MOST_IMPORTED_NODES = 30_000  # over all attempts
 
 
 def import_model(source: Source, options: Options) -> tvm.IRModule:
@@ -18,14 +28,41 @@ def import_model(source: Source, options: Options) -> tvm.IRModule:
 
     Every tensor has a static rank and a fixed or symbolic shape. A product's constant operand is a `StoredWeight`.
     Half-precision tensors are float32 between the function's edges.
+
+    This is the usual program. `programs.general_programs` gives those for the inputs that it refuses.
     """
-    names = [port.name for port in source.outputs]
-    functions.check_supported(live_nodes(source.nodes, names).values(), source.opsets)
-    graph = Graph()
-    parameters = signature.parameters(source.inputs, options.input_shapes, graph.facts)
+    functions.check_supported(live_nodes(source.nodes, [port.name for port in source.outputs]).values(), source.opsets)
     for port in source.outputs:
         signature.check_dtype(port, "Output")
+    failures = []
+    for graph, result in attempts(source, options, general=False):
+        if isinstance(result, SparsecError):
+            failures.append(result)
+        else:
+            return result.with_attr(ASSUMED, graph.facts.assumed).with_attr(FORKED, bool(graph.facts.forks))
+    raise failures[0]
 
+
+def attempts(source: Source, options: Options, general: bool) -> Iterator[tuple[Graph, tvm.IRModule | SparsecError]]:
+    """An import for each way to decide the ranks that depend on the inputs, the most usual first."""
+    waiting = deque([frozenset[str]()])
+    nodes = sum(1 for _ in all_nodes(source.nodes))
+    for _ in range(min(max(_MOST_IMPORTED_NODES // max(nodes, 1), _FEWEST_ATTEMPTS), _MOST_ATTEMPTS)):
+        if not waiting:
+            return
+        graph = Graph(Case(general, unusual := waiting.popleft()))
+        try:
+            result = _import(source, options, graph)
+        except (ModelError, UnsupportedError) as error:
+            result = error
+        yield graph, result
+        later = itertools.takewhile(lambda name: name not in unusual, reversed(dict.fromkeys(graph.facts.forks)))
+        waiting.extend(unusual | {name} for name in reversed(list(later)))
+
+
+def _import(source: Source, options: Options, graph: Graph) -> tvm.IRModule:
+    names = [port.name for port in source.outputs]
+    parameters = signature.parameters(source.inputs, options.input_shapes, graph.facts)
     builder = graph.builder
     builder.begin_scope(parameters)
     builder._begin_binding_block()  # a dataflow block cannot hold an If, so the function is cut into those afterwards

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -12,7 +12,7 @@ from sparsec.errors import ModelError, OptionError, UnsupportedError
 from sparsec.frontend.onnx.reading import impostors, limits, order, tensors, wire
 from sparsec.frontend.onnx.reading.flatten import Flattener, domain_of
 from sparsec.frontend.onnx.reading.storage import Storage
-from sparsec.frontend.onnx.source import Port, Source
+from sparsec.frontend.onnx.source import Constant, Port, Source
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -67,7 +67,16 @@ def _read(label: str, original: Path | bytes | onnx.ModelProto) -> Source:
         original=original,
         file_bytes=size + storage.external_bytes,
         release=storage.release,
+        overridable=tuple(_overridable(model, flat.constants)),
     )
+
+
+def _overridable(model: onnx.ModelProto, constants: Mapping[str, Constant]) -> Iterator[Port]:
+    """Before IR version 4, every initializer had to be listed as an input, so that meant nothing."""
+    for value in model.graph.input if model.ir_version >= 4 else ():
+        if (default := constants.get(value.name)) is not None:
+            declared = tuple(map(_dimension, value.type.tensor_type.shape.dim))
+            yield Port(value.name, default.dtype.name, declared if len(declared) == default.ndim else default.shape)
 
 
 def _open(path: Path) -> Storage:

@@ -1,6 +1,7 @@
 """The imported function's parameters: the file's inputs, with the shapes that the user fixed."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from tvm import relax
@@ -13,7 +14,7 @@ from sparsec.ir import Size
 
 
 def parameters(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]], facts: Facts) -> list[relax.Var]:
-    """Dimensions with one name are one size, so fixing it for one input fixes it for all."""
+    """Fixing a named dimension for one input fixes it for the rest. In the usual program, one name is one size."""
     named: dict[str, Size] = dict(fixed_dimensions(ports, fixed))
     result = []
     for port in ports:
@@ -26,7 +27,7 @@ def parameters(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]], facts:
             if size is None:
                 sizes.append(facts.variable(f"{port.name}[{axis}]"))
             elif isinstance(size, str):
-                if size not in named:
+                if size not in named or (facts.case.general and not isinstance(named[size], int)):
                     named[size] = facts.variable(size)
                 sizes.append(expression(named[size]))
             else:
@@ -52,9 +53,9 @@ def _check_names(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]]) -> N
 
 
 def fixed_dimensions(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The names that the given shapes agree on."""
     _check_names(ports, fixed)
-    sizes: dict[str, int] = {}
-    setters: dict[str, str] = {}
+    sizes: dict[str, set[int]] = defaultdict(set)
     for port in ports:
         if port.name not in fixed or port.shape is None:
             continue
@@ -65,10 +66,5 @@ def fixed_dimensions(ports: Sequence[Port], fixed: Mapping[str, Sequence[int]]) 
             raise OptionError(f"input_shapes gives {port.name!r} the shape {given}, but the file says [{declared}].")
         for own, size in pairs:
             if isinstance(own, str):
-                setter = setters.setdefault(own, port.name)
-                if sizes.setdefault(own, size) != size:
-                    raise OptionError(
-                        f"input_shapes makes the dimension {own!r} {sizes[own]} in {setter!r}, "
-                        f"but {size} in {port.name!r}."
-                    )
-    return sizes
+                sizes[own].add(size)
+    return {name: min(found) for name, found in sizes.items() if len(found) == 1}

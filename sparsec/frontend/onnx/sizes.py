@@ -1,11 +1,11 @@
 """Arithmetic on sizes, and what the importer has learnt about the symbolic ones."""
 
 import bisect
-import copy
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import tvm
@@ -106,10 +106,24 @@ def spell_shape(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(spell, shape))}]"
 
 
+@dataclass(frozen=True)
+class Case:
+    """The inputs that one program of a module is for."""
+
+    general: bool = False  # whether every dynamic size is its own, and may be a 1 that broadcasts
+    unusual: frozenset[str] = frozenset()  # the forks that it takes the other way
+
+
+USUAL = Case()
+
+
 class Facts:
     """Bounds and equalities of the symbolic sizes. Each one that was assumed is a requirement that `run` checks."""
 
-    def __init__(self) -> None:
+    def __init__(self, case: Case = USUAL) -> None:
+        self.case = case
+        self.assumed = False  # whether sizes were taken to be equal that a general program would broadcast
+        self.forks: list[str] = []  # the decisions on a rank that were taken, in order
         self.requirements: list[tuple[tirx.Expr, str]] = []
         self.subject = "The model"  # who needs the next requirement
         self._analyzer = tvm.sym.Analyzer()
@@ -118,6 +132,7 @@ class Facts:
         self._replaced: dict[tirx.Var, tirx.Expr] = {}
         self._checked: set[str] = set()
         self._excuses: list[Condition] = []
+        self._decided: dict[str, bool] = {}
 
     def variable(self, name: str, measured: bool = False) -> tirx.Var:
         """A size that is never negative. A measured one depends on the values of tensors."""
@@ -170,14 +185,30 @@ class Facts:
         self.require(size >= 1, need)
         if self.bounds(size)[0] >= 1 or len(found := variables(size)) != 1:
             return
-        low, high = self.bounds(found[0])
+        self._bound(found[0], *self._range_where(found[0], size, 1, 2**62))
 
-        def may_hold(limit: int) -> bool:
-            self._analyzer.update(found[0], tvm.sym.ConstIntBound(low, limit), override=True)
-            return self.bounds(size)[1] >= 1
+    def may_be_stretched(self, size: Size, to: Size) -> bool:
+        """Whether the size could be 1 while the other is not."""
+        low, high = self.bounds(size)
+        if not low <= 1 <= high or len(found := variables(size)) != 1:
+            return low <= 1 <= high
+        before = self.bounds(found[0])
+        self._bound(found[0], *self._range_where(found[0], size, 1, 1))
+        (low, high), other = self.bounds(size), self.bounds(to)
+        self._bound(found[0], *before)
+        return low <= 1 <= high and other != (1, 1)
 
-        first = low + bisect.bisect_left(range(low, high), True, key=may_hold)
-        self._analyzer.update(found[0], tvm.sym.ConstIntBound(first, high), override=True)
+    def fork(self, name: str, condition: Condition, usual: bool, need: str) -> bool:
+        """Decide a condition that a rank depends on, and require that. Other programs are for the other way."""
+        if isinstance(condition := self.decide(condition), bool):
+            return condition
+        if (key := self.key(condition)) not in self._decided:
+            self.forks.append(name)
+            self._decided[key] = holds = usual != (name in self.case.unusual)
+            self.require(condition if holds else tirx.Not(condition), need)
+            if isinstance(condition, tirx.EQ if holds else tirx.NE):
+                self.unify(condition.a, condition.b, need)
+        return self._decided[key]
 
     def unify(self, first: Size, second: Size, need: str = "") -> Size:
         """Require two sizes to be equal, and return the simpler."""
@@ -200,14 +231,14 @@ class Facts:
     @contextmanager
     def unless(self, excuse: Condition) -> Iterator[None]:
         """What is learnt in a branch holds only there, and is not checked when the branch is skipped."""
-        analyzer, replaced = self._analyzer, self._replaced
-        self._analyzer, self._replaced = analyzer.clone(), copy.copy(replaced)
+        analyzer, replaced, decided = self._analyzer, self._replaced, self._decided
+        self._analyzer, self._replaced, self._decided = analyzer.clone(), dict(replaced), dict(decided)
         self._excuses.append(excuse)
         try:
             yield
         finally:
             self._excuses.pop()
-            self._analyzer, self._replaced = analyzer, replaced
+            self._analyzer, self._replaced, self._decided = analyzer, replaced, decided
 
     def mark(self) -> tuple[int, int]:
         """How many variables and requirements there are so far."""
@@ -236,8 +267,25 @@ class Facts:
         else:
             return False
         if isinstance(length, tirx.Var):
-            self._analyzer.update(length, tvm.sym.ConstIntBound(low, high), override=True)
+            self._bound(length, low, high)
         return True
+
+    def _bound(self, variable: tirx.Var, low: int, high: int) -> None:
+        self._analyzer.update(variable, tvm.sym.ConstIntBound(low, high), override=True)
+
+    def _range_where(self, variable: tirx.Var, size: Size, least: int, most: int) -> tuple[int, int]:
+        """Outside this range of the variable, the size is surely below `least` or above `most`."""
+        low, high = self.bounds(variable)
+
+        def may_hold(first: int, last: int) -> bool:
+            self._bound(variable, first, last)
+            found = self.bounds(size)
+            return found[1] >= least and found[0] <= most
+
+        first = low + bisect.bisect_left(range(low, high), True, key=lambda limit: may_hold(low, limit))
+        last = high - bisect.bisect_left(range(high, first, -1), True, key=lambda limit: may_hold(limit, high))
+        self._bound(variable, low, high)
+        return first, last
 
     def _replace(self, old: tirx.Var, new: Size) -> None:
         self._replaced[old] = expression(new)

@@ -37,3 +37,4 @@ class Source:
     original: Path | bytes | onnx.ModelProto  # what onnxruntime is given
     file_bytes: int  # external data included
     release: Callable[[], None] = lambda: None  # drops the mapped file from memory; the constants stay valid
+    overridable: tuple[Port, ...] = ()  # the inputs whose initializer, among `constants`, is only a default

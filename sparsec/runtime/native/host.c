@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static const int64_t TOO_LARGE = INT64_C(1) << 56;
 
@@ -74,6 +75,41 @@ int64_t sparsec_wanted(int64_t positions) { return positions < current.frame->la
 /* Whether a loop may take another step. */
 int64_t sparsec_running(void) { return current.frame->status == OK; }
 
+/* What a random operator hashes. Seeded draws are numbered by call, so that concurrent calls cannot mix theirs. */
+int64_t sparsec_draw(int64_t seeded) {
+  Frame* frame = current.frame;
+  uint64_t draw = 0;
+  if (frame->module->draws_held || frame->status != OK) return 0;
+  if (seeded) {
+    if (!frame->draw) frame->draw = ++frame->module->seeded_calls << 26;
+    draw = ++frame->draw;
+  } else if (getentropy(&draw, sizeof draw)) {
+    fail(frame, DEVICE_FAULT, "the system gives no random numbers");
+  }
+  return (int64_t)(draw % (UINT64_C(1) << 62));
+}
+
+/* Every draw is 0 from now on, so that verification can give onnxruntime the same numbers. */
+void sparsec_module_hold_draws(Module* module) { module->draws_held = true; }
+
+/* A word of the fed initializers. The address of one that is not fed is 0. */
+int64_t sparsec_override(int64_t word) { return current.frame->overrides ? current.frame->overrides[word] : 0; }
+
+/* Whether to run this program. The first is for calls that feed no initializer, and each other follows a misfit. */
+int64_t sparsec_attempt(int64_t program) {
+  Frame* frame = current.frame;
+  Status refused = BAD_INPUT;
+  if (program == (frame->overrides != NULL)) return 1;
+  if (!frame->misfit || !atomic_compare_exchange_strong(&frame->status, &refused, OK)) return 0;
+  frame->misfit = false;
+  frame->retried = true;
+  for (int64_t output = 0; output < frame->module->layout.outputs; output++) {
+    device_discard(frame, frame->outputs[output]);
+    frame->outputs[output] = NULL;
+  }
+  return 1;
+}
+
 /* Whether to run the next kernel. */
 int64_t sparsec_begin(int64_t kernel, int64_t result_bytes) {
   Frame* frame = current.frame;
@@ -92,8 +128,16 @@ int64_t sparsec_end(int64_t kernel, int result) {
   return 0;
 }
 
-/* A condition on sizes does not hold. If the result is true, sparsec_explain may add to the message. */
-int64_t sparsec_refuse(const char* message) { return fail(current.frame, BAD_INPUT, "%s", message); }
+/* A condition on sizes does not hold. If the result is true, sparsec_explain may add to the message.
+ * The first program's message stays, as it speaks of the sizes by their names in the file. */
+int64_t sparsec_refuse(const char* message) {
+  Frame* frame = current.frame;
+  Status none = OK;
+  bool first = frame->retried ? atomic_compare_exchange_strong(&frame->status, &none, BAD_INPUT)
+                              : fail(frame, BAD_INPUT, "%s", message);
+  frame->misfit |= first;
+  return first && !frame->retried;
+}
 
 int64_t sparsec_explain(const char* before, int64_t value, const char* after) {
   char* message = current.frame->message;

@@ -1,4 +1,4 @@
-/* What a module's library exports: open, run, step, recycle, close and the last error. */
+/* What a module's library exports: open, run, step, feed, recycle, close and the last error. */
 #include "module.h"
 
 #include <stdarg.h>
@@ -71,13 +71,17 @@ Module* sparsec_module_open(const void* weights, int64_t weight_bytes, int threa
   return NULL;
 }
 
-int sparsec_module_step(Module* module, const int64_t* request, int64_t* reply, double* marks, int64_t last) {
+static int call(Module* module, const int64_t* request, int64_t* reply, double* marks, int64_t last,
+                const int64_t* overrides) {
   const Layout* layout = &module->layout;
   Frame* frame = take_frame(module);
   if (!frame) return report(NO_MEMORY, "out of memory");
   frame->status = OK;
   frame->marks = marks;
   frame->last = last;
+  frame->overrides = overrides;
+  frame->misfit = frame->retried = false;
+  frame->draw = 0;
   frame->scratch.taken = 0;
   frame->cells[0] = (int64_t)module->weights;
   memcpy(frame->cells + 1, request, layout->request_words * sizeof(int64_t));
@@ -98,7 +102,15 @@ int sparsec_module_step(Module* module, const int64_t* request, int64_t* reply, 
 }
 
 int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, double* marks) {
-  return sparsec_module_step(module, request, reply, marks, INT64_MAX);
+  return call(module, request, reply, marks, INT64_MAX, NULL);
+}
+
+int sparsec_module_step(Module* module, const int64_t* request, int64_t* reply, double* marks, int64_t last) {
+  return call(module, request, reply, marks, last, NULL);
+}
+
+int sparsec_module_feed(Module* module, const int64_t* request, int64_t* reply, double* marks, const int64_t* overrides) {
+  return call(module, request, reply, marks, INT64_MAX, overrides);
 }
 
 /* Instead of `free`: the next call may write that output into the same memory. */

@@ -45,6 +45,8 @@ typedef struct {
   int threads;
   _Atomic(Pool*) pool;
   _Atomic(Frame*) frames;
+  _Atomic uint64_t seeded_calls; /* those that drew seeded random numbers */
+  bool draws_held;
   _Atomic(void*)* spares; /* for each output, memory that a caller has given back */
   void* device; /* the device file's own state */
 } Module;
@@ -60,6 +62,9 @@ struct Frame {
   Scratch scratch;
   double* marks; /* the start and end of each kernel, when the call is timed */
   double kernel_began;
+  const int64_t* overrides; /* the words of the initializers that the caller feeds, or NULL */
+  bool misfit, retried;     /* whether the program refused the inputs' sizes, and whether an earlier one did */
+  uint64_t draw;            /* the last seeded one of this call, or 0 */
   int64_t last; /* positions that a decoder gives logits for */
   _Atomic Status status;
   char message[MESSAGE_BYTES];

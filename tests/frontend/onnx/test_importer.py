@@ -109,10 +109,10 @@ def test_one_error_lists_every_unsupported_operator():
     g = Graph()
     x = g.op("Fancy", g.op("Fancy", g.input("x", [2, 2]), name="one", domain="acme"), name="two", domain="acme")
     with pytest.raises(sparsec.SparsecError) as raised:
-        sparsec.compile(g.model(g.op("Relu", g.op("RandomNormalLike", x, name="noise"), name="other", domain="acme")))
+        sparsec.compile(g.model(g.op("Relu", g.op("ImageDecoder", x, name="image"), name="other", domain="acme")))
     assert str(raised.value).splitlines()[1:4] == [
         "  Fancy (domain acme) in nodes 'one', 'two'",
-        "  RandomNormalLike (domain ai.onnx) in node 'noise'",
+        "  ImageDecoder (domain ai.onnx) in node 'image'",
         "  Relu (domain acme) in node 'other'",
     ]
 

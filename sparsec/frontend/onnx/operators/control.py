@@ -7,7 +7,7 @@ from sparsec.frontend.onnx import control
 from sparsec.frontend.onnx.node import Node, from_front
 from sparsec.frontend.onnx.operators.slicing import flip, row_of
 from sparsec.frontend.onnx.registry import operator
-from sparsec.frontend.onnx.sizes import equal, most, product, spell, unequal
+from sparsec.frontend.onnx.sizes import most, product, spell, unequal
 from sparsec.frontend.onnx.values import TensorList, Value, dense, is_constant, symbolic
 from sparsec.ir import Size
 
@@ -24,18 +24,16 @@ def if_(node: Node) -> Value:
     (flag,) = graph.sizes(graph.cast(_single(node, node.value(0)), "int64"))
     if isinstance(taken := facts.decide(unequal(flag, 0)), bool):
         return then() if taken else otherwise()
-    known = facts.mark()
+    known, forks = facts.mark(), len(facts.forks)
     try:
         return control.either(graph, flag, then, otherwise)
     except control.RanksDiffer:
-        if facts.is_measured(flag):
-            raise UnsupportedError("has branches whose outputs differ in rank") from None
-    # PyTorch writes this for squeeze(axis) of a dynamic size. A rank must be fixed, so the usual case is kept.
-    facts.forget_since(known)
+        facts.forget_since(known)
+        del facts.forks[forks:]
+    # PyTorch writes this for squeeze(axis) of a dynamic size.
     usual = facts.for_large_sizes(flag) != 0
-    need = "sizes that give its outputs their usual rank. To run with a size of 1, fix it with input_shapes"
-    facts.require(unequal(flag, 0) if usual else equal(flag, 0), need)
-    return then() if usual else otherwise()
+    need = "to take its other branch, as no program of the module suits the ranks that this one gives"
+    return then() if facts.fork(node.proto.output[0], unequal(flag, 0), usual, need) else otherwise()
 
 
 @operator("Loop")

@@ -10,7 +10,7 @@ from sparsec.frontend.onnx.axes import flags_of, without_flagged
 from sparsec.frontend.onnx.graph import Graph, select_entry
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.registry import operator
-from sparsec.frontend.onnx.sizes import any_of, choose, equal, most, product, same, spell, spell_shape
+from sparsec.frontend.onnx.sizes import choose, equal, most, product, same, spell_shape
 from sparsec.frontend.onnx.values import Value, symbolic
 from sparsec.ir import Size
 
@@ -94,11 +94,9 @@ def squeeze(node: Node) -> Value:
     graph, shape = node.graph, node.shape(0)
     axes = node.sizes(1, "axes", None)
     if not axes:
-        for size in shape:
-            if not isinstance(size, int):
-                need = f"{spell(size)} not to be 1, as that would change the rank. Fix it with input_shapes"
-                graph.facts.require(any_of([size < 1, size > 1]), need)
-        return graph.reshape(node.value(0), [size for size in shape if not same(size, 1)])
+        need = f"other sizes, as no program of the module suits the rank that {spell_shape(shape)} gives"
+        forks = (graph.facts.fork(f"{node.name}[{at}]", equal(size, 1), False, need) for at, size in enumerate(shape))
+        return graph.reshape(node.value(0), [size for size, gone in zip(shape, forks, strict=True) if not gone])
     flags = flags_of(graph, axes, len(shape))
     need = f"a size of 1 on the axes that it removes, but is given {spell_shape(shape)}"
     for size, flag in zip(shape, flags, strict=True):

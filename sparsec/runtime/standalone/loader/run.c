@@ -96,9 +96,11 @@ static bool prepare_outputs(const Ports* list, sparsec_tensor* outputs) {
 }
 
 static void read_reply(const int64_t* words, sparsec_tensor* outputs, size_t count) {
-  for (size_t at = 0; at < count; words += 2 + outputs[at++].rank) {
-    outputs[at].data = (const void*)words[0];
-    memcpy((void*)outputs[at].shape, words + 2, outputs[at].rank * sizeof(int64_t));
+  for (sparsec_tensor* output = outputs; output < outputs + count; output++) {
+    output->data = (const void*)words[0];
+    memcpy((void*)output->shape, words + 2, output->rank * sizeof(int64_t));
+    words += 2 + output->rank;
+    while (output->rank && output->shape[output->rank - 1] < 0) output->rank--; /* it depends on the inputs */
   }
 }
 

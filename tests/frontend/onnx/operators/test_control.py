@@ -42,18 +42,6 @@ def test_what_a_branch_needs_is_checked_only_when_it_runs():
         module.run(None, {"x": g.random(7)})
 
 
-def test_a_squeeze_of_a_dynamic_size_keeps_its_usual_rank():
-    g = Graph()
-    x = g.input("x", ["rows", 3])
-    then, otherwise = body(g, lambda: [g.op("Squeeze", x, [0])]), body(g, lambda: [x])
-    single = g.op("Equal", g.op("Shape", x, end=1), [1])
-    model = g.model(g.op("Neg", g.op("If", single, then_branch=then, else_branch=otherwise)))
-    module = assert_matches_onnxruntime(model, {"x": g.random(2, 3)})
-    with pytest.raises(sparsec.SparsecError, match="input_shapes"):
-        module.run(None, {"x": g.random(1, 3)})
-    assert_matches_onnxruntime(model, {"x": g.random(1, 3)}, input_shapes={"x": (1, 3)})
-
-
 def test_a_loop_stops_on_its_condition_while_a_value_grows_and_two_swap():
     g = Graph()
     x, limit = g.input("x", [2]), g.input("limit", [])
