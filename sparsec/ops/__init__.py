@@ -28,6 +28,7 @@ class Layer:
     epilogue: tuple[Step, ...] = ()
     folded: tuple[str, ...] = ()  # operations that fusion moved into the weight
     notes: tuple[str, ...] = ()  # clauses for the reason, such as why a fusion did not fire
+    usual_tokens: int | None = None  # an expert's fair share, where the model has a fixed number
     method: "Method | None" = None
     format: Named | None = None
     second_copy: SecondCopy | None = None

@@ -7,6 +7,8 @@ import scipy.sparse
 
 from sparsec.sparsity.matrix import Matrix
 
+ROUTED = "it runs only on the tokens routed to it"
+
 
 @dataclass(frozen=True, eq=False)
 class StoredWeight:
@@ -20,6 +22,8 @@ class StoredWeight:
     operator: str
     position: int  # among the file's nodes
     scale: float = 1.0  # multiplies the values
+    notes: tuple[str, ...] = ()  # these two are as a `Layer`'s
+    usual_tokens: int | None = None
 
 
 @dataclass(frozen=True)

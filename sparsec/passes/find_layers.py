@@ -13,6 +13,7 @@ from sparsec.ops.weights import StoredWeight
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.products import Product, product_at, products_of
 from sparsec.passes.shapes import float_tensor, same_shape
+from sparsec.passes.stacks import unstack
 from sparsec.plan import Origin
 from sparsec.sparsity.matrix import Matrix
 
@@ -23,6 +24,7 @@ def find_layers() -> tvm.transform.Pass:
     shared: Shared = {}
 
     def rewrite(graph: Graph) -> None:
+        unstack(graph)
         for var in graph:
             if (product := product_at(graph, var)) and not product.refusal:
                 graph.replace(var, _layer_call(graph, var, product, _matrix_of(product, shared)))
@@ -35,7 +37,7 @@ def find_layers() -> tvm.transform.Pass:
 
 def plain_products(module: tvm.IRModule) -> Iterator[tuple[Origin, int, str]]:
     """Those that `find_layers` leaves to the default kernels, each with its weight's bytes and the reason."""
-    for product in products_of(module):
+    for product in products_of(graph_pass("Unstack", unstack)(module)):
         if product.refusal:
             size = math.prod(product.shape) * np.dtype(ir.dtype_of(product.operand)).itemsize
             yield _origin(product, _matrix_of(product, {})), size, product.refusal
@@ -72,7 +74,10 @@ def _layer_call(graph: Graph, var: Var, product: Product, matrix: Matrix) -> rel
     if swap:
         x = graph.emit(relax.op.permute_dims(x, swap), var, var.name)
     shape = [*ir.shape_of(x)[:-1], outputs]
-    result = ir.call(ops.Linear(origin=origin, weight=matrix), [x], float_tensor(*shape))
+    layer = ops.Linear(
+        origin=origin, weight=matrix, notes=product.weight.notes, usual_tokens=product.weight.usual_tokens
+    )
+    result = ir.call(layer, [x], float_tensor(*shape))
     if swap:
         result, shape = relax.op.permute_dims(graph.emit(result, var, var.name), swap), [shape[at] for at in swap]
     if same_shape(shape, ir.shape_of(var)):

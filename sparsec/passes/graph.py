@@ -76,13 +76,18 @@ class Graph:
 
     def measure(self, count: relax.Expr, before: Var) -> tirx.Var:
         """A symbolic size with the value that an int64 tensor of one element has at run time."""
-        size, shape = tirx.Var("count", "int64"), self.emit(relax.op.tensor_to_shape(count), before)
+        return self.measure_each(count, before)[0]
+
+    def measure_each(self, counts: relax.Expr, before: Var) -> list[tirx.Var]:
+        """The same for each element of a vector."""
+        sizes = [tirx.Var("count", "int64") for _ in range(int(counts.ty.shape.values[0]))]
+        shape = self.emit(relax.op.tensor_to_shape(counts), before)
         self._before[before].append(
-            var := (relax.DataflowVar if self._dataflow else Var)("sizes", relax.ShapeType([size]))
+            var := (relax.DataflowVar if self._dataflow else Var)("sizes", relax.ShapeType(sizes))
         )
         self._casts[var] = relax.MatchCast(var, shape, var.ty)
         self._bind(var, shape)
-        return size
+        return sizes
 
     def replace(self, var: Var, value: relax.Expr) -> None:
         """Bind it to another value of the same type, and drop whatever only the old value needed."""

@@ -12,6 +12,16 @@ from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.sparsity.matrix import Matrix
 
 _CONVOLUTIONS = {"nn.conv1d": "W", "nn.conv2d": "HW", "nn.conv3d": "DHW"}  # with the axes of their images
+_MOST_MATRICES, _SMALLEST_MATRIX = 512, 64  # beyond these, a stack is a table whose entries happen to be matrices
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A gather along a table's first axis."""
+
+    table: relax.Expr
+    indices: relax.Expr
+    shape: list[ir.Size]  # of the result's axes that the indices give
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +31,7 @@ class Product:
     operand: relax.Expr  # what the weight multiplies
     weight_first: bool = False
     convolve: Convolve | None = None
+    choice: Choice | None = None  # of a matrix of the stack for each of the operand's
 
     @property
     def dtype(self) -> str:
@@ -33,8 +44,14 @@ class Product:
         if (dtype := ir.dtype_of(self.operand)) != "float32":
             return f"the sparse kernels do not take {dtype}"
         if not self.convolve and math.prod(self.shape[:-2]) > 1:
-            return "the sparse kernels take one matrix, and its weight is a stack of them"
+            return "its weight is a stack of matrices that are too dense, small or many to be layers of their own"
         return None
+
+    @property
+    def can_be_unstacked(self) -> bool:
+        if self.convolve or isinstance(self.weight.values, Matrix) or ir.dtype_of(self.operand) != "float32":
+            return False
+        return 1 < math.prod(self.shape[:-2]) <= _MOST_MATRICES and math.prod(self.shape[-2:]) >= _SMALLEST_MATRIX
 
 
 def products_of(module: tvm.IRModule) -> list[Product]:
@@ -55,9 +72,22 @@ def product_at(graph: Graph, var: Var) -> Product | None:
     return None
 
 
+def choice_of(graph: Graph, var: relax.Expr) -> Choice | None:
+    operator = graph.operator(var)
+    if operator not in ("take", "gather_nd") or not isinstance(graph.arguments(var)[1].ty, relax.TensorType):
+        return None
+    (table, indices), attributes = graph.arguments(var), graph.attributes(var)
+    shape = ir.shape_of(indices)
+    if operator == "take":
+        return Choice(table, indices, shape) if attributes.axis == 0 and attributes.mode == "fast" else None
+    return Choice(table, indices, shape[:-1]) if attributes.batch_dims == 0 and shape[-1] == 1 else None
+
+
 def _matrix_product(graph: Graph, var: Var, operand: relax.Expr, constant: relax.Expr, first: bool) -> Product | None:
     swapped = _swaps_last_axes(graph, constant)
-    if not (weight := _weight_of(graph, var, graph.arguments(constant)[0] if swapped else constant)):
+    constant = graph.arguments(constant)[0] if swapped else constant
+    choice = choice_of(graph, constant)
+    if not (weight := _weight_of(graph, var, choice.table if choice else constant)):
         return None
     values = weight.values
     if isinstance(values, Matrix):
@@ -66,7 +96,12 @@ def _matrix_product(graph: Graph, var: Var, operand: relax.Expr, constant: relax
         values = values.reshape(1, -1)
     elif first == swapped:
         values = values.transpose((*range(values.ndim - 2), values.ndim - 1, values.ndim - 2))
-    return Product(replace(weight, values=values), tuple(map(int, values.shape)), operand, first)
+    product = Product(replace(weight, values=values), tuple(map(int, values.shape)), operand, first, choice=choice)
+    return (
+        product
+        if not choice or (len(product.shape) == 3 and operand.ty.ndim >= 2 and product.can_be_unstacked)
+        else None
+    )
 
 
 def _weight_of(graph: Graph, product: Var, operand: relax.Expr) -> StoredWeight | None:
@@ -78,10 +113,10 @@ def _weight_of(graph: Graph, product: Var, operand: relax.Expr) -> StoredWeight 
 
 
 def _swaps_last_axes(graph: Graph, expr: relax.Expr) -> bool:
-    if graph.operator(expr) != "permute_dims" or expr.ty.ndim != 2:
+    if graph.operator(expr) != "permute_dims" or (rank := expr.ty.ndim) < 2:
         return False
-    axes = graph.attributes(expr).axes
-    return axes is None or int(axes[0]) % 2 == 1
+    axes = [int(axis) % rank for axis in graph.attributes(expr).axes or range(rank)[::-1]]
+    return axes == [*range(rank - 2), rank - 1, rank - 2]
 
 
 def _convolve_of(graph: Graph, var: Var) -> Convolve | None:

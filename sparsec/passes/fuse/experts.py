@@ -15,22 +15,25 @@ from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.ops import Chain, Layer, Linear
+from sparsec.ops.weights import ROUTED
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.kernel_calls import kernel_call
 from sparsec.passes.shapes import (
     features_of,
     float_tensor,
     only_regroups_tokens,
+    reshaped,
     same_shape,
+    same_size,
     tokens_of,
     ungrouped,
 )
+from sparsec.passes.tokenwise import ELEMENTWISE, axes_of, rebuilt, tensors_of
 from sparsec.schedules.cpu.few_tokens import routing
 
 # A router that gives exact zeros has one of these between its layer and its gates.
 _SELECTIONS = {"topk", "argsort", "sort", "argmax", "where", "one_hot", "scatter_elements", "scatter_nd", "nn.relu"}
 _SELECTIONS |= {"equal", "greater", "greater_equal", "less", "less_equal"}
-_NOTE = "it runs only on the tokens routed to it"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class _Expert:
     product: Var  # of its result and its gate
     result: relax.Expr
     gate: relax.Expr
-    steps: Sequence[Var]  # layers, chains and views that nothing else needs, in order
+    steps: Sequence[Var]  # operators on each token by itself that nothing else needs, in order
     inputs: frozenset[relax.Expr]
 
 
@@ -88,8 +91,15 @@ def _find_expert(graph: Graph, var: Var, order: Sequence[Var]) -> _Expert | None
                 steps[step] = None
         if result in steps and any(graph.spec(step, Linear) for step in steps):
             sources = (source for step in steps for source in _tensors(graph, step) if source not in steps)
-            return _Expert(var, result, gate, list(steps)[::-1], frozenset(ungrouped(graph, x) for x in sources))
+            return _Expert(var, result, gate, list(steps)[::-1], frozenset(_whole(graph, x) for x in sources))
     return None
+
+
+def _whole(graph: Graph, tensor: relax.Expr) -> relax.Expr:
+    """Experts may each read their own part of one tensor."""
+    tensor = ungrouped(graph, tensor)
+    is_part = graph.operator(tensor) == "take" and ir.array_of(graph.arguments(tensor)[1]) is not None
+    return graph.arguments(tensor)[0] if is_part else tensor
 
 
 def _selects(graph: Graph, gate: relax.Expr) -> bool:
@@ -110,11 +120,19 @@ def _is_tokenwise(graph: Graph, var: Var) -> bool:
     """An integer layer may fit its grid to all the tokens."""
     layer = graph.spec(var, Linear)
     plain = type(layer) is Linear and not layer.sparse_input
-    return plain or bool(graph.spec(var, Chain)) or only_regroups_tokens(graph, var)
+    if plain or graph.spec(var, Chain) is not None or only_regroups_tokens(graph, var):
+        return True
+    operator = graph.operator(var)
+    cuts_features = operator == "strided_slice" and axes_of(graph, var) == [var.ty.ndim - 1]
+    if not features_of(var) or var.ty.ndim < 2 or not (cuts_features or operator in ELEMENTWISE - {"broadcast_to"}):
+        return False
+    tensors = _tensors(graph, var)
+    return bool(tensors) and all(features_of(x) and same_size(tokens_of(x), tokens_of(var)) for x in tensors)
 
 
 def _tensors(graph: Graph, step: Var) -> list[relax.Expr]:
-    return graph.arguments(step)[: 1 if only_regroups_tokens(graph, step) else None]
+    """Those that differ from token to token."""
+    return [x for x in tensors_of(graph, step) if ir.array_of(x) is None or tokens_of(x) != 1]
 
 
 def _route(graph: Graph, expert: _Expert) -> None:
@@ -140,8 +158,16 @@ def _route(graph: Graph, expert: _Expert) -> None:
     for step in expert.steps:
         if spec := graph.spec(step, object):
             if isinstance(spec, Linear) and spec.plan:
-                spec = replace(spec, plan=replace(spec.plan, reason=f"{spec.plan.reason}; {_NOTE}"))
+                spec = replace(spec, plan=replace(spec.plan, reason=f"{spec.plan.reason}; {ROUTED}"))
             arguments = [of_routed(tensor) for tensor in graph.arguments(step)]
             routed[step] = graph.emit(ir.call(spec, arguments, float_tensor(count, ir.shape_of(step)[-1])), place)
+        elif not only_regroups_tokens(graph, step):
+            leading, varying = [*[1] * (step.ty.ndim - 2), count], set(_tensors(graph, step))
+            tensors = [
+                reshaped(graph, of_routed(x), [*leading, ir.shape_of(x)[-1]], place) if x in varying else x
+                for x in tensors_of(graph, step)
+            ]
+            result = graph.emit(rebuilt(graph, step, tensors, ()), place)
+            routed[step] = reshaped(graph, result, [count, ir.shape_of(step)[-1]], place)
     scatter = routing.scatter_tokens(int(ir.shape_of(place)[-1]))
     graph.replace(place, call(scatter, [ranks, expert.gate, of_routed(expert.result)], place.ty))

@@ -9,7 +9,17 @@ from sparsec.errors import ModelError
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.registry import operator
 from sparsec.frontend.onnx.sizes import spell_shape
-from sparsec.frontend.onnx.values import LARGEST_FOLDED, Symbolic, Value, dense, is_constant, is_sparse, symbolic
+from sparsec.frontend.onnx.values import (
+    LARGEST_FOLDED,
+    Symbolic,
+    Value,
+    dense,
+    is_constant,
+    is_float,
+    is_sparse,
+    symbolic,
+)
+from sparsec.frontend.onnx.weights import is_weight, stored
 from sparsec.ir import Size
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min")
@@ -29,7 +39,13 @@ def gather(node: Node) -> Value:
         count = math.prod([*shape[:axis], *indices.shape, *shape[axis + 1 :]])
         if count <= max(LARGEST_FOLDED, math.prod(shape)):
             return np.asarray(np.take(dense(data), dense(indices), axis))
-    return graph.emit(relax.op.take(node.tensor(0), node.tensor(1), axis))
+    return graph.emit(relax.op.take(_table(node, data) if axis == 0 else node.tensor(0), node.tensor(1), axis))
+
+
+def _table(node: Node, data: Value) -> relax.Expr:
+    """A stack of matrices may hold the weights of experts."""
+    is_stack = is_weight(data) and data.ndim == 3 and is_float(data)
+    return stored(node, 0, dense(data), operator="MatMul") if is_stack else node.graph.tensor(data)
 
 
 def _check_indices(node: Node, indices: Value, size: Size) -> None:
@@ -78,7 +94,7 @@ def gather_nd(node: Node) -> Value:
         return graph.broadcast_to(graph.reshape(data, leading + [1] * len(outer) + inner), leading + outer + inner)
     if is_constant(data) and is_constant(indices) and batch == 0:
         return np.asarray(dense(data)[tuple(np.moveaxis(dense(indices), -1, 0))])
-    return graph.emit(relax.op.gather_nd(graph.tensor(data), graph.tensor(graph.cast(indices, "int64")), batch))
+    return graph.emit(relax.op.gather_nd(_table(node, data), graph.tensor(graph.cast(indices, "int64")), batch))
 
 
 def _reduction(node: Node) -> str:

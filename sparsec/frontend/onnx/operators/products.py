@@ -162,14 +162,18 @@ def _contract(
     batch, inner = ([label for label in shared if (label in needed) == kept] for kept in (True, False))
     rows, columns = ([label for label in labels if label not in shared] for _, labels in (left, right))
     first, second = (dict(zip(labels, graph.shape(value), strict=True)) for value, labels in (left, right))
+    for (value, labels), free in ((left, rows), (right, columns)):
+        if weights.is_gathered(graph, value):  # its matrices must stay whole, so the other operand is broadcast
+            batch += [label for label in free if label in labels[:-2]]
+            free[:] = [label for label in free if label not in batch]
     depth = graph.broadcast_shapes([[sizes[label] for label in inner] for sizes in (first, second)])
 
     def arrange(operand: tuple[Value, str], sizes: dict, groups: tuple[list[str], list[str]]) -> Value:
         sizes = sizes | dict(zip(inner, depth, strict=True))
-        order = batch + groups[0] + groups[1]
+        order = [label for label in batch + groups[0] + groups[1] if label in sizes]
         value = graph.transpose(operand[0], [operand[1].index(label) for label in order])
         value = graph.broadcast_to(value, [sizes[label] for label in order])
-        return graph.reshape(value, [sizes[c] for c in batch] + [math.prod(sizes[c] for c in g) for g in groups])
+        return graph.reshape(value, [sizes.get(c, 1) for c in batch] + [math.prod(sizes[c] for c in g) for g in groups])
 
     operands = arrange(left, first, (rows, inner)), arrange(right, second, (inner, columns))
     result = multiply(node, *operands, inputs=(index - 1, index))
