@@ -118,6 +118,16 @@ class DeviceArray:
 as_output = DeviceArray
 
 
+def grown_cache(library: Library, old: Any, room: int, kept: int) -> tuple[DeviceArray, int]:
+    """With its address. It is [1, heads, room, size], and begins with the first `kept` tokens of the old one."""
+    (_, heads, old_room, size), grow = old.shape, library.exports.sparsec_module_grow_cache
+    grow.restype, token = ctypes.c_void_p, size * old.dtype.itemsize
+    words = library.handle, old._address if kept else 0, old_room * token, room * token, heads, kept * token
+    if not (address := grow(*map(ctypes.c_void_p, words))):
+        raise ModuleError(f"the GPU cannot give memory for a cache of {room} tokens; free some, or shorten the context")
+    return DeviceArray(library, address, (1, heads, room, size), old.dtype), address
+
+
 def _release(library: Library, address: int, streams: set[int]) -> None:
     output = ctypes.c_void_p(library.handle), ctypes.c_void_p(address)
     if release_after := getattr(library.exports, "sparsec_module_release_after", None):  # older modules lack it

@@ -13,12 +13,13 @@ from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_p
 from sparsec.methods.cpu.second_copy import shortlist
 from sparsec.methods.method import Method
 from sparsec.options import Options
-from sparsec.passes.decoders.caches import keep_caches
+from sparsec.passes.decoders.caches import CacheKernels, keep_caches
 from sparsec.passes.fuse.experts import route_experts
 from sparsec.passes.lower.attention import lower_attention
 from sparsec.passes.lower.layouts import assign_layouts
 from sparsec.passes.lower.quantise_panels import quantise_panels
 from sparsec.passes.lower.tied_tables import share_tied_tables
+from sparsec.schedules.cpu.cache import append_kernel, convert_kernel, converts_halves
 from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.targets.target import Rates, Target
 
@@ -60,6 +61,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         pools.lower_pool,
         pools.lower_sum_of_windows,
     )
+    caches = CacheKernels(partial(append_kernel, cpu=cpu), partial(convert_kernel, cpu=cpu), converts_halves(cpu))
     return Target(
         device=cpu,
         methods=cpu_methods(cpu),
@@ -72,7 +74,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         rewrites=(route_experts(),),
         layouts=(
             share_tied_tables(cpu),
-            keep_caches(options.precision, cpu),
+            keep_caches(options.precision, caches),
             assign_layouts(),
             quantise_panels(cpu),
             lower_attention(cpu),

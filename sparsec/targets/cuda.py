@@ -7,8 +7,10 @@ from sparsec.hardware import Gpu
 from sparsec.methods.cuda.products import CudaProducts
 from sparsec.methods.cuda.rules import lower_attention, lower_chain
 from sparsec.options import Options
+from sparsec.passes.decoders.caches import CacheKernels, keep_caches
 from sparsec.passes.lower.heads_in_place import read_heads_in_place
 from sparsec.passes.lower.keep_halves import keep_halves
+from sparsec.schedules.cuda.cache import append_kernel, convert_kernel
 from sparsec.schedules.cuda.default import CUDA_LIBRARY
 from sparsec.targets.target import Rates, Target
 
@@ -24,6 +26,10 @@ def cuda_target(gpu: Gpu, options: Options) -> Target:
         rules=(lower_chain, lower_attention),
         library=CUDA_LIBRARY,
         generator=CudaGenerator(gpu),
-        layouts=(read_heads_in_place(), keep_halves(options)),
+        layouts=(
+            read_heads_in_place(),
+            keep_caches(options.precision, CacheKernels(append_kernel, convert_kernel, halves=True)),
+            keep_halves(options),
+        ),
         feature_multiple=8,  # rows are loaded in chunks of 16 bytes
     )

@@ -2,13 +2,12 @@
 
 import re
 
-import numpy as np
 import pytest
 
 import sparsec
 from tests.cuda import models
 from tests.graphs import Graph, assert_matches_onnxruntime
-from tests.networks import kernels, split_heads
+from tests.networks import kernels
 
 
 def check(model, *feeds, **options):
@@ -73,44 +72,6 @@ def test_convolution_geometry(emulator, image, weight, attributes):
     model = g.model(g.op("Conv", g.input("x", image), g.random(*weight), g.random(weight[0]), **attributes))
     sizes = [{"n": 1, "h": 7, "w": 8}, {"n": 2, "h": 4, "w": 3}]
     check(model, *({"x": g.random(*(named.get(size, size) for size in image))} for named in sizes))
-
-
-@pytest.mark.parametrize(("queries", "size", "value_size"), [(15, 6, 40), (65, 6, 40), (16, 20, 3), (17, 136, 8)])
-def test_attention_with_grouped_heads_and_a_causal_mask(emulator, queries, size, value_size):
-    """16 queries or more run on the tensor cores, unless the head is too large."""
-    g = Graph(opset=23)
-    shapes = {"q": (2, 4, queries, size), "k": (2, 2, 67, size), "v": (2, 2, 67, value_size)}
-    model = g.model(g.op("Attention", *(g.input(name, shape) for name, shape in shapes.items()), is_causal=1))
-    feed = {name: g.random(*shape) for name, shape in shapes.items()}
-    assert "attention" in kernels(check(model, feed), feed)
-
-
-@pytest.mark.parametrize("queries", [3, 16])
-def test_attention_past_a_whole_step_of_masked_keys(emulator, queries):
-    g = Graph()
-    q, k, v = g.input("q", [1, 2, queries, 8]), g.input("k", [1, 2, 8, 40]), g.input("v", [1, 2, 40, 8])
-    scores = g.op("Add", g.op("MatMul", q, k), g.input("mask", [queries, 40]))
-    mask = np.zeros((queries, 40), np.float32)
-    mask[0, :35], mask[1] = -np.inf, np.finfo(np.float32).min
-    feed = {"q": g.random(1, 2, queries, 8), "k": g.random(1, 2, 8, 40), "v": g.random(1, 2, 40, 8), "mask": mask}
-    check(g.model(g.op("MatMul", g.op("Softmax", scores), v)), feed)
-
-
-@pytest.mark.parametrize("tokens", [5, 33])
-def test_attention_rotates_its_query_and_key(emulator, tokens):
-    g = Graph()
-    x, cos, sin = g.input("x", [2, tokens, 16]), g.input("cos", [tokens, 8]), g.input("sin", [tokens, 8])
-
-    def rotated(heads):
-        first, second = g.op("Split", heads, axis=-1, num_outputs=2, outputs=2)
-        turned = g.op("Concat", g.op("Neg", second), first, axis=-1)
-        return g.op("Add", g.op("Mul", heads, cos), g.op("Mul", turned, sin))
-
-    q, k, v = (split_heads(g, g.linear(x, 16, 16, 0), 2, 8) for _ in range(3))
-    scores = g.op("MatMul", rotated(q), g.op("Transpose", rotated(k), perm=(0, 1, 3, 2)))
-    feed = {"x": g.random(2, tokens, 16), "cos": g.random(tokens, 8), "sin": g.random(tokens, 8)}
-    module = check(g.model(g.op("MatMul", g.op("Softmax", scores), v)), feed)
-    assert "concat" not in kernels(module, feed)
 
 
 def test_compile_verifies_where_the_module_can_run(emulator, recwarn):

@@ -2,10 +2,13 @@
 
 from typing import cast
 
+from tvm import relax
+
 from sparsec import ir
 from sparsec.epilogues.step import step_constants
 from sparsec.ops import Chain
 from sparsec.ops.attention import Attention
+from sparsec.ops.cache import Room
 from sparsec.passes.graph import Var
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
@@ -31,4 +34,6 @@ def lower_attention(lowering: Lowering, var: Var) -> None:
         dtypes = tuple(ir.dtype_of(tensor) for tensor in (*arguments[:3], var))
         function = attention_function(spec, lowering.options.precision < 32, dtypes)
         mask_sizes = ir.shape_of(arguments[-1])[:3] if spec.masked else []
-        bind_kernel(graph, var, function, [*arguments, ir.shape_of(var)[0], queries, keys, *mask_sizes])
+        caches = [tensor for heads, tensor in zip(spec.operands, arguments, strict=False) if heads.layout == "cache"]
+        rooms = [graph.emit(ir.call(Room(), [cache], relax.ShapeType(ndim=1)), var) for cache in caches]
+        bind_kernel(graph, var, function, [*arguments, ir.shape_of(var)[0], queries, keys, *mask_sizes, *rooms])

@@ -1,30 +1,38 @@
 """Let the caller lend a cache, so that a call adds its tokens in place and attention reads them there."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import relax, tirx
 
 from sparsec import ir
-from sparsec.hardware import Cpu
 from sparsec.ops.attention import Attention
 from sparsec.ops.cache import InPlace, Prefix, Room
 from sparsec.passes.decoders.appends import Append, find_appends, results_of
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_view, same_shape
-from sparsec.schedules.cpu.cache import append_kernel, convert_kernel, converts_halves
 
 
-def keep_caches(precision: int, cpu: Cpu) -> tvm.transform.Pass:
+@dataclass(frozen=True)
+class CacheKernels:
+    """A target's builders, with the arguments of those in schedules/cpu/cache.py."""
+
+    append: Callable[[str, str, int, bool], tirx.PrimFunc]
+    convert: Callable[[str, str], tirx.PrimFunc]
+    halves: bool  # they read and write fp16
+
+
+def keep_caches(precision: int, kernels: CacheKernels) -> tvm.transform.Pass:
     """Only for a cache that nothing but fused attention reads."""
 
     def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         def rewrite(graph: Graph) -> None:
             for append in list(find_appends(graph, set(module["main"].params))):
                 readers, dtype = _readers(graph, append, append.joined), ir.dtype_of(append.input)
-                halves = converts_halves(cpu)
+                halves = kernels.halves
                 if readers and _is_only_extended(graph, append) and dtype in ("float32", "float16")[: 1 + halves]:
-                    _extend_in_place(graph, append, readers, "float16" if precision < 32 and halves else dtype, cpu)
+                    _extend_in_place(graph, append, readers, "float16" if precision < 32 and halves else dtype, kernels)
 
         return graph_pass("KeepCaches", rewrite)(module)
 
@@ -70,7 +78,9 @@ def _is_prefix(graph: Graph, var: Var) -> bool:
     return all(isinstance(number, tirx.IntImm) for number in numbers) and list(map(int, numbers)) == [2, 0, 1]
 
 
-def _extend_in_place(graph: Graph, append: Append, readers: list[tuple[Var, Var]], stored: str, cpu: Cpu) -> None:
+def _extend_in_place(
+    graph: Graph, append: Append, readers: list[tuple[Var, Var]], stored: str, kernels: CacheKernels
+) -> None:
     shape, dtype, place = ir.shape_of(append.joined), ir.dtype_of(append.input), append.joined
     batch, heads, length, size = shape
     assert isinstance(size, int)
@@ -82,7 +92,7 @@ def _extend_in_place(graph: Graph, append: Append, readers: list[tuple[Var, Var]
     room = graph.emit(ir.call(Room(), [append.input], relax.ShapeType(ndim=1)), place)
     sizes = [batch, heads, ir.shape_of(append.input)[2], ir.shape_of(append.new)[2], length]
     arguments = [append.input, append.new, room, *map(relax.prim_value, sizes)]
-    kernel = append_kernel(dtype, stored, size, append.starts is not None, cpu)
+    kernel = kernels.append(dtype, stored, size, append.starts is not None)
     cache = graph.emit(call(kernel, arguments + ([] if append.starts is None else [append.starts]), stored), place)
     for reader, part in readers:
         attention, given = graph.spec(reader, Attention), graph.arguments(reader)
@@ -96,5 +106,5 @@ def _extend_in_place(graph: Graph, append: Append, readers: list[tuple[Var, Var]
         attention = replace(attention, key=key, value=value)
         graph.replace(reader, ir.call(attention, given, reader.ty))
     count = relax.prim_value(batch * heads * length * size)
-    shown = cache if stored == dtype else call(convert_kernel(stored, dtype, cpu), [cache, count], dtype)
+    shown = cache if stored == dtype else call(kernels.convert(stored, dtype), [cache, count], dtype)
     graph.replace(append.output, shown)

@@ -1,4 +1,4 @@
-/* Outputs that stay on the GPU. Once its owner has let go of one, a later call may take its memory.
+/* Outputs and caches that stay on the GPU. Once its owner has let go of one, a later call may take its memory.
  *
  * That keeps the addresses in a CUDA graph right, and spares the call an allocation. The owner's own kernels may still
  * be waiting to read it, so an event marks each of the owner's streams, and the next writer's stream waits for those.
@@ -38,25 +38,25 @@ void free_loans(Gpu* gpu, bool held_too) {
 }
 
 /* Freeing makes the driver wait for the whole context, so idle memory stays until there is much of it. */
-static Loan* new_loan(Frame* frame, size_t bytes, int64_t idle) {
-  Gpu* gpu = gpu_of(frame);
+static CUresult add_loan(Module* module, size_t bytes, int64_t idle) {
+  Gpu* gpu = module->device;
   CUdeviceptr data;
-  if (idle > IDLE_FOR_EACH_OUTPUT * frame->module->layout.outputs) free_loans(gpu, false);
-  if (gpu->driver.cuMemAlloc_v2(&data, bytes)) {
-    free_loans(gpu, false);
-    if (!CUDA(frame, cuMemAlloc_v2, &data, bytes)) return NULL;
-  }
   Loan* loan = malloc(sizeof(Loan));
-  if (!loan) {
-    gpu->driver.cuMemFree_v2(data);
-    return NULL;
+  if (!loan) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (idle > IDLE_FOR_EACH_OUTPUT * module->layout.outputs) free_loans(gpu, false);
+  CUresult result = gpu->driver.cuMemAlloc_v2(&data, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    free_loans(gpu, false);
+    result = gpu->driver.cuMemAlloc_v2(&data, bytes);
   }
+  if (result) return free(loan), result;
   *loan = (Loan){gpu->loans, {(void*)data, bytes}};
-  return gpu->loans = loan;
+  gpu->loans = loan;
+  return 0;
 }
 
-void* lend(Frame* frame, size_t bytes) {
-  Gpu* gpu = gpu_of(frame);
+CUresult lend(Module* module, size_t bytes, CUstream writer, void** data) {
+  Gpu* gpu = module->device;
   int64_t idle = 0;
   bytes = bytes ? bytes : 1;
   pthread_mutex_lock(&gpu->loans_lock);
@@ -64,13 +64,14 @@ void* lend(Frame* frame, size_t bytes) {
   for (; loan && (loan->held || loan->block.bytes < bytes || loan->block.bytes > 2 * bytes); loan = loan->next) {
     idle += !loan->held;
   }
-  if (!loan) loan = new_loan(frame, bytes + bytes / 8, idle);
-  if (loan) loan->held = true;
+  CUresult result = loan ? 0 : add_loan(module, bytes + bytes / 8, idle);
+  if (!result) (loan = loan ? loan : gpu->loans)->held = true;
   pthread_mutex_unlock(&gpu->loans_lock);
-  if (!loan) return NULL;
-  if (loan->readers == ANY_STREAM) CUDA(frame, cuCtxSynchronize);
-  for (int at = 0; at < loan->readers; at++) CUDA(frame, cuStreamWaitEvent, lane_of(frame)->stream, loan->events[at], 0);
-  return loan->block.data;
+  if (result) return result;
+  *data = loan->block.data;
+  if (loan->readers == ANY_STREAM) result = gpu->driver.cuCtxSynchronize();
+  for (int at = 0; !result && at < loan->readers; at++) result = gpu->driver.cuStreamWaitEvent(writer, loan->events[at], 0);
+  return result;
 }
 
 /* A module's streams wait for the default one anyway, and that one waits for every thread's own. */
@@ -115,4 +116,20 @@ int sparsec_module_fetch(Module* module, void* host, const void* output, int64_t
   if (!result) result = gpu->driver.cuStreamSynchronize(NULL);
   leave_context(gpu);
   return (int)result;
+}
+
+/* Memory for a cache of `runs` runs of `pitch` bytes, or NULL. Each begins with `kept` bytes of the old cache's.
+ * It is given back like an output. */
+void* sparsec_module_grow_cache(Module* module, const char* old, int64_t old_pitch, int64_t pitch, int64_t runs, int64_t kept) {
+  Gpu* gpu = module->device;
+  void* data = NULL;
+  if (enter_context(gpu)) return NULL;
+  CUresult result = lend(module, runs * pitch, NULL, &data);
+  for (int64_t run = 0; !result && kept && run < runs; run++) {
+    result = gpu->driver.cuMemcpyDtoDAsync_v2((CUdeviceptr)data + run * pitch, (CUdeviceptr)old + run * old_pitch, kept, NULL);
+  }
+  if (!result) result = gpu->driver.cuStreamSynchronize(NULL);
+  leave_context(gpu);
+  if (result) sparsec_module_release_after(module, data, NULL, 0);
+  return result ? NULL : data;
 }

@@ -85,7 +85,8 @@ void* device_input(Frame* frame, int64_t slot, void* data, Location location, si
 void* device_output(Frame* frame, int64_t output, size_t bytes) {
   Lane* lane = lane_of(frame);
   if (!lane->outputs_stay) return gpu_reserve(frame, &lane->outputs[output], bytes);
-  return frame->outputs[output] = fits(frame, bytes) ? lend(frame, bytes) : NULL;
+  if (fits(frame, bytes)) succeeded(frame, "cuMemAlloc", lend(frame->module, bytes, lane->stream, &frame->outputs[output]));
+  return frame->outputs[output];
 }
 
 void* device_deliver(Frame* frame, int64_t output, const void* data, size_t bytes, Location* location) {

@@ -86,7 +86,7 @@ void* gpu_reserve(Frame* frame, Block* block, size_t bytes);
 void gpu_free(Gpu* gpu, Block* block);
 
 /* cuda_loans.c. The first two need the context. */
-void* lend(Frame* frame, size_t bytes);
+CUresult lend(Module* module, size_t bytes, CUstream writer, void** data);
 void free_loans(Gpu* gpu, bool held_too);
 void sparsec_module_release_after(Module* module, void* output, const int64_t* streams, int64_t count);
 

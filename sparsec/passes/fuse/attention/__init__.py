@@ -17,22 +17,22 @@ from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size, simplified
 
 
-def fuse_attention(complete: bool = True) -> tvm.transform.Pass:
-    """Only a complete kernel rounds or caps its scores, and rotates parts of heads or neighbouring features."""
+def fuse_attention(rounds: bool = True) -> tvm.transform.Pass:
+    """`rounds` says whether the target's kernel can quantise its scores."""
 
     def rewrite(graph: Graph) -> None:
         tracer = Tracer(graph)
         for var in graph:
             if graph.operator(var) == "nn.softmax" and is_float_tensor(var) and var.ty.ndim >= 2:
-                _fuse(graph, tracer, var, complete)
+                _fuse(graph, tracer, var, rounds)
 
     return graph_pass("FuseAttention", rewrite)
 
 
-def _fuse(graph: Graph, tracer: Tracer, softmax: Var, complete: bool) -> None:
+def _fuse(graph: Graph, tracer: Tracer, softmax: Var, rounds: bool) -> None:
     scores, use = find_scores(graph, softmax), weighted_sum(graph, softmax)
     parted = scores and use and split_roundings(graph, scores, softmax, use[0])
-    if not use or not parted or ((parted[1] or parted[0].cap) and not complete):
+    if not use or not parted or (parted[1] and not rounds):
         return
     (product, zero_nan), (scores, grids) = use, parted
     (query, key), value = graph.arguments(scores.product), graph.arguments(product)[1]
@@ -49,7 +49,7 @@ def _fuse(graph: Graph, tracer: Tracer, softmax: Var, complete: bool) -> None:
         return
     joined = _joined_heads(graph, tracer, product, batch, heads)
     place = product if joined is None else joined
-    reader = OperandReader(graph, tracer, batch, heads, place, complete)
+    reader = OperandReader(graph, tracer, batch, heads, place)
     operands = [
         reader.read(query, shape_of(scores.product)[:-2], is_query=True),
         reader.read(key, shape_of(scores.product)[:-2], is_key=True),

@@ -31,7 +31,6 @@ class OperandReader:
     batch: Size
     heads: int
     place: Var  # new operators go before it
-    rotates_parts: bool  # whether the kernel takes partial and interleaved rotary embeddings
 
     def read(
         self, tensor: relax.Expr, leading: Sequence[Size], is_query: bool = False, is_key: bool = False
@@ -94,7 +93,7 @@ class OperandReader:
     ) -> Operand | None:
         head_axis = self._head_axis(origin, heads, samples, tokens)
         rotation = find_rotation(self.graph, origin.tensor, head_axis) if head_axis else None
-        if not rotation or not (self.rotates_parts or (rotation.width == heads.size and not rotation.interleaved)):
+        if not rotation:
             return None
         row, feature = np.divmod(origin.places, heads.size)
         places = row * math.prod(shape_of(rotation.source)[3:]) + rotation.start + feature

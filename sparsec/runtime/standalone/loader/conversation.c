@@ -28,15 +28,25 @@ static int64_t* words_of(const Ports* list, int64_t* words, int64_t position) {
 
 static void* allocate(size_t bytes) { return aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 1) * ALIGNMENT + SLACK); }
 
-/* Move the first tokens into memory that has room for `length`. */
-static bool resize(const Cache* cache, Held* held, int64_t tokens, int64_t length) {
-  char* data = allocate(cache->runs * length * cache->token_bytes);
-  if (!data) return false;
-  for (size_t run = 0; tokens && run < cache->runs; run++) {
-    size_t step = run * cache->token_bytes;
-    memcpy(data + step * length, held->data + step * held->length, tokens * cache->token_bytes);
+static bool is_on_gpu(const sparsec_model* model, const Cache* cache) { return cache->in_place && model->grow_cache; }
+
+static void release(const sparsec_model* model, const Cache* cache, char* data) {
+  if (is_on_gpu(model, cache)) {
+    model->release(model->module, data, NULL, 0);
+  } else {
+    free(data);
   }
-  free(held->data);
+}
+
+/* Move the first tokens into memory that has room for `length`. */
+static bool resize(const sparsec_model* model, const Cache* cache, Held* held, int64_t tokens, int64_t length) {
+  size_t old_pitch = held->length * cache->token_bytes, pitch = length * cache->token_bytes, kept = tokens * cache->token_bytes;
+  bool on_gpu = is_on_gpu(model, cache);
+  char* data = on_gpu ? model->grow_cache(model->module, held->data, old_pitch, pitch, cache->runs, kept)
+                      : allocate(cache->runs * pitch);
+  if (!data) return false;
+  for (size_t run = 0; kept && !on_gpu && run < cache->runs; run++) memcpy(data + run * pitch, held->data + run * old_pitch, kept);
+  release(model, cache, held->data);
   *held = (Held){data, length};
   return true;
 }
@@ -48,7 +58,7 @@ static bool lend_caches(sparsec_conversation* self, int64_t count) {
     Held* held = &self->caches[at];
     int64_t total = self->length + count, room = 2 * total > LEAST_ROOM ? 2 * total : LEAST_ROOM;
     bool fits = cache->in_place ? total <= held->length : held->data && self->length == held->length;
-    if (!fits && !resize(cache, held, self->length, cache->in_place ? room : self->length)) return false;
+    if (!fits && !resize(self->model, cache, held, self->length, cache->in_place ? room : self->length)) return false;
     int64_t* words = words_of(&self->model->inputs, self->words, cache->input);
     words[0] = (int64_t)held->data;
     words[1] = cache->in_place ? -held->length : 0;
@@ -178,7 +188,7 @@ void sparsec_end_conversation(sparsec_conversation* self) {
   for (size_t at = 0; at < sizeof fed / sizeof *fed; at++) {
     if (fed[at] >= 0) free((void*)*words_of(&self->model->inputs, self->words, fed[at]));
   }
-  for (size_t at = 0; at < decoder->cache_count; at++) free(self->caches[at].data);
+  for (size_t at = 0; at < decoder->cache_count; at++) release(self->model, &decoder->caches[at], self->caches[at].data);
   free(self->logits);
   free(self->words);
   free(self);

@@ -125,6 +125,8 @@ static bool find_functions(sparsec_model* model) {
   model->step = dlsym(model->library, "sparsec_module_step");
   model->close = dlsym(model->library, "sparsec_module_close");
   model->error = dlsym(model->library, "sparsec_module_error");
+  model->grow_cache = dlsym(model->library, "sparsec_module_grow_cache");
+  model->release = dlsym(model->library, "sparsec_module_release_after");
   return model->run && model->close && model->error;
 }
 

@@ -45,6 +45,9 @@ struct sparsec_model {
   int (*step)(void* module, const int64_t* request, int64_t* reply, double* marks, int64_t last);
   void (*close)(void* module);
   const char* (*error)(void);
+  /* Only a CUDA module has these, and its lent caches lie on the GPU. */
+  void* (*grow_cache)(void* module, const void* old, int64_t old_pitch, int64_t pitch, int64_t runs, int64_t kept);
+  void (*release)(void* module, void* data, const int64_t* streams, int64_t count);
 };
 
 /* load.c. It sets this thread's last error, and is always false. */

@@ -9,25 +9,29 @@ from tvm import tirx
 
 from sparsec.ops.attention import Attention
 from sparsec.schedules import tir
-from sparsec.schedules.cuda.attention import lanes, tiles
+from sparsec.schedules.cuda.attention import keys, lanes, tiles
 from sparsec.schedules.cuda.attention.halves import HalfBlock
 from sparsec.schedules.cuda.attention.head import Arguments
 
 
 @cache
 def attention_function(spec: Attention, half: bool, dtypes: tuple[str, ...]) -> tirx.PrimFunc:
-    """f(the operator's arguments, batch, queries, keys, the mask's first three sizes if there is one, result).
+    """f(the operator's arguments, batch, queries, keys, the mask's first three sizes, each cache's room, result).
 
     `dtypes` are those of the query, key, value and result. If `half`, the tensor cores multiply in fp16.
     """
     with tir.function("attention", (spec, half, dtypes, "cuda")) as function:
         arguments = Arguments(function, spec, dtypes)
-        if max(spec.query.size, spec.value.size) > tiles.LARGEST_HEAD:
-            lanes.emit(arguments)
+        size, block = max(spec.query.size, spec.value.size), HalfBlock if half else tiles.FloatBlock
+
+        def for_many_queries() -> None:
+            if size <= tiles.LARGEST_HEAD:
+                tiles.emit(arguments, block)
+            else:
+                lanes.emit(arguments)
+
+        if size <= keys.LARGEST_HEAD:
+            tir.either(arguments.queries < tiles.WARP_QUERIES, lambda: keys.emit(arguments), for_many_queries)
         else:
-            tir.either(
-                arguments.queries < tiles.WARP_QUERIES,
-                lambda: lanes.emit(arguments),
-                lambda: tiles.emit(arguments, HalfBlock if half else tiles.FloatBlock),
-            )
+            for_many_queries()
     return function.built

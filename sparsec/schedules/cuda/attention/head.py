@@ -1,6 +1,6 @@
-"""What both attention kernels do alike: find a block's head, read it, mask its scores and store its result."""
+"""What all attention kernels do alike: find a block's head, read it, mask its scores and store its result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -27,6 +27,7 @@ class Operand:
     array: Array
     tables: tuple[Array, ...]
     tokens: Expr
+    room: Expr | None  # of a cache: the tokens from one head to the next
     batch: Expr
     head: Expr
 
@@ -34,47 +35,60 @@ class Operand:
         """Zero beyond the last token and the last feature."""
         return device.guarded(self._holds(token, feature), lambda: self._rotated(token, feature))
 
+    def read_run(self, token: Expr, feature: Expr, count: int) -> list[Expr]:
+        """Consecutive features, from a multiple of `count`. The head must have a token."""
+        if not self._is_aligned(count):
+            return [self.read(token, feature + i) for i in range(count)]
+        present, source = self._place(token, feature)
+        return [tirx.Select(present, value, real(0)) for value in self.array.floats(source, count)]
+
     def stage(
         self, into: Array, at: int, pitch: int, corner: tuple[Index, Index], shape: tuple[int, int], thread: Expr
     ) -> None:
         """Copy (tokens, features) to shared memory, in that array's type. `await_staging` must follow."""
-        heads, width = self.heads, 16 // np.dtype(into.dtype).itemsize
-        offsets = (heads.features, heads.start, heads.step) if heads.layout == "tokens" else ()
-        if heads.rotated or any(size % width for size in (heads.size, *offsets)):
-            with device.loop(thread, shape[0] * shape[1], THREADS) as item:
-                token, feature = split(item, shape[1])
-                into.store_floats(at + token * pitch + feature, [self.read(corner[0] + token, corner[1] + feature)])
-            return
-        with device.loop(thread, shape[0] * shape[1] // width, THREADS) as item:
-            token, chunk = split(item, shape[1] // width)
-            present = tir.let(self._holds(corner[0] + token, corner[1] + chunk * width))
-            source = tirx.Select(present, self._start(corner[0] + token) + (corner[1] + chunk * width), wide(0))
-            to = tir.let(at + token * pitch + chunk * width)
-            if into.dtype == self.array.dtype:
+        chunk = 16 // np.dtype(into.dtype).itemsize
+        count = chunk if self._is_aligned(chunk) else 1
+        with device.loop(thread, shape[0] * shape[1] // count, THREADS) as item:
+            row, run = split(item, shape[1] // count)
+            token, feature, to = corner[0] + row, corner[1] + run * count, tir.let(at + row * pitch + run * count)
+            if count == chunk and into.dtype == self.array.dtype:
+                present, source = self._place(token, feature)
                 size = tirx.Select(present, 16, 0)
                 device.call("sparsec_copy", into.shared_address(to), self.array.address(source), size)
             else:
-                into.store_floats(
-                    to, [tirx.Select(present, each, real(0)) for each in self.array.floats(source, width)]
-                )
+                into.store_floats(to, self.read_run(token, feature, count))
+
+    def _is_aligned(self, count: int) -> bool:
+        heads = self.heads
+        offsets = (heads.features, heads.start, heads.step) if heads.layout == "tokens" else ()
+        return not heads.rotated and not any(size % count for size in (heads.size, *offsets))
 
     def _holds(self, token: Expr, feature: Expr) -> Expr:
         return tirx.all(token < self.tokens, feature < self.heads.size)
+
+    def _place(self, token: Expr, feature: Expr) -> tuple[Expr, Expr]:
+        """Whether the head holds it, and a place that can be read in any case."""
+        present = tir.let(self._holds(token, feature))
+        return present, tir.let(tirx.Select(present, self._start(token) + feature, wide(0)))
 
     def _start(self, token: Expr) -> Expr:
         heads = self.heads
         if heads.layout == "tokens":
             row = wide(self.batch) * self.tokens + token
             return tir.let(row * heads.features + heads.start + self.head * heads.step)
-        return tir.let(((wide(self.batch) * heads.count + self.head) * self.tokens + token) * heads.size)
+        room = self.tokens if self.room is None else self.room
+        return tir.let(((wide(self.batch) * heads.count + self.head) * room + token) * heads.size)
 
     def _rotated(self, token: Expr, feature: Expr) -> Expr:
         heads, row, start = self.heads, wide(self.batch) * self.tokens + token, self._start(token)
-        if not heads.rotated:
-            return self.array.floats(start + feature)[0]
-        (cos, sin), half = (table[row * heads.size + feature] for table in self.tables), heads.size // 2
-        (partner,) = self.array.floats(start + tirx.Select(feature < half, feature + half, feature - half))
-        return self.array.floats(start + feature)[0] * cos + tirx.Select(feature < half, -sin, sin) * partner
+        value, half = device.holding(self.array.floats(start + feature)), heads.rotated // 2
+        if heads.rotated:
+            with device.provided(feature < heads.rotated, heads.rotated < heads.size):
+                cos, sin = (table[row * heads.rotated + feature] for table in self.tables)
+                is_first, apart = ((feature & 1) == 0, 1) if heads.interleaved else (feature < half, half)
+                (partner,) = self.array.floats(start + tirx.Select(is_first, feature + apart, feature - apart))
+                value[0] = value[0] * cos + tirx.Select(is_first, -sin, sin) * partner
+        return value[0]
 
 
 def await_staging() -> None:
@@ -96,20 +110,21 @@ class Arguments:
         self.mask = device.argument(function, "mask") if spec.masked else None
         self._batches, self.queries, self._keys = (narrow(function.integer(n)) for n in ("batches", "queries", "keys"))
         self.mask_shape = [narrow(function.integer("mask_size")) for _ in range(3 * spec.masked)]
+        self._rooms = [function.integer("room") if heads.layout == "cache" else None for heads in spec.operands]
         self.result = device.argument(function, "result", dtypes[3])
 
     @contextmanager
-    def launch(self, tile: int) -> Iterator[tuple["Head", Expr, Expr]]:
+    def launch(self, tile: int, threads: int = THREADS) -> Iterator[tuple["Head", Expr, Expr]]:
         """A block for each `tile` queries of a head. Yields the head, the first query and the thread."""
         count, tiles = self.spec.query.count, tir.let(blocks_of(self.queries, tile))
         lengths = (self.queries, self._keys, self._keys)
-        with device.launch(wide(self._batches) * count * tiles, THREADS) as (block, thread):
+        with device.launch(wide(self._batches) * count * tiles, threads) as (block, thread):
             pair, number = split(block, tiles)
             batch, head = split(pair, count)
             operands = (
-                Operand(heads, array, own, tokens, batch, split(head, count // heads.count)[0])
-                for heads, array, own, tokens in zip(
-                    self.spec.operands, self._arrays, self._tables, lengths, strict=True
+                Operand(heads, array, own, tokens, room, batch, split(head, count // heads.count)[0])
+                for heads, array, own, tokens, room in zip(
+                    self.spec.operands, self._arrays, self._tables, lengths, self._rooms, strict=True
                 )
             )
             yield Head(self, *operands), tir.let(number * tile), thread
@@ -123,11 +138,13 @@ class Head:
     value: Operand
 
     def score(self, product: Expr, token: Expr, key: Expr) -> Expr:
-        """Scaled and masked. Minus infinity beyond the last key."""
+        """Scaled, capped and masked. Minus infinity beyond the last key."""
         given = self.arguments
 
         def masked() -> Expr:
             scaled, row = product * real(given.spec.scale), wide(0)
+            if cap := given.spec.cap:
+                scaled = tirx.tanh(scaled / real(cap)) * real(cap)
             if given.mask is None:
                 return scaled
             for at, size in zip((self.query.batch, self.query.head, token), given.mask_shape, strict=True):
@@ -158,10 +175,19 @@ class Softmax:
     def weigh(self, query: Index, scores: list[Expr]) -> tuple[list[Expr], Expr]:
         """The scores' weights, and the factor by which all earlier ones shrink."""
         top = device.across_lanes(reduce(tirx.max, scores, self._top[query]), self._lanes, tirx.max)
-        base = tir.let(tirx.Select(tirx.EQ(top, real(-inf)), real(0), top))  # all keys so far may be masked
+        base = _base(top)
         shrink, weights = device.exp(self._top[query] - base), [device.exp(score - base) for score in scores]
         self._top[query], self._mass[query] = top, sum(weights, self._mass[query] * shrink)
         return weights, shrink
 
+    def shrink_to(self, query: Index, largest: Callable[[Expr], Expr]) -> Expr:
+        """The factor that brings the weights to the scale of the `largest` of several threads' scores."""
+        return device.exp(self._top[query] - _base(largest(self._top[query])))
+
     def mass(self, query: Index) -> Expr:
         return device.across_lanes(self._mass[query], self._lanes)
+
+
+def _base(top: Expr) -> Expr:
+    """All keys so far may be masked."""
+    return tir.let(tirx.Select(tirx.EQ(top, real(-inf)), real(0), top))

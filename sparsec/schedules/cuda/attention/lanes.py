@@ -1,4 +1,4 @@
-"""Attention without tensor cores, for a few queries or very large heads.
+"""Attention without tensor cores, for heads that are too large for them.
 
 A block takes 16 queries, four to a warp, through the keys in steps of 32. For the scores a lane is a key, and for the
 weighted sum it is every 32nd feature of the value.
