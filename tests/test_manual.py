@@ -103,7 +103,7 @@ def test_links_scripts_and_make_targets_exist(page):
 
 
 def test_the_architecture_page_lists_the_package_in_the_order_of_its_imports():
-    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    contract, *_ = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     checked = [re.findall(r"\w+", layer) for layer in contract["layers"]]
     rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
     assert [re.findall(r"\w+", row) for row in rows] == checked

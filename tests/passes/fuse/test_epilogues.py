@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from sparsec.epilogues.activations import _CURVES
 from tests.graphs import Graph, assert_matches_onnxruntime
 from tests.networks import kernels
 
@@ -51,6 +52,13 @@ CASES = {
     "long gelu": (erf_gelu, ["gelu"]),
     "long gelu_tanh": (tanh_gelu, ["gelu_tanh"]),
     "silu": (lambda g, x: g.op("Mul", g.op("Sigmoid", x), x), ["silu"]),
+    "quick_gelu": (lambda g, x: g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, 1.702))), ["quick_gelu"]),
+    "squared_relu": (lambda g, x: g.op("Pow", g.op("Relu", x), 2.0), ["squared_relu"]),
+    "leaky_relu": (lambda g, x: g.op("LeakyRelu", x, alpha=0.2), ["leaky_relu"]),
+    "sigmoid": (lambda g, x: g.op("Sigmoid", x), ["sigmoid"]),
+    "tanh": (lambda g, x: g.op("Tanh", x), ["tanh"]),
+    "hard_sigmoid": (lambda g, x: g.op("HardSigmoid", x), ["hard_sigmoid"]),
+    "hard_swish": (lambda g, x: g.op("HardSwish", x), ["hard_swish"]),
     "layer_norm": (lambda g, x: g.layer_norm(g.op("Relu", x), OUTPUTS), ["relu", "layer_norm"]),
     "long layer_norm": (long_layer_norm, ["layer_norm"]),
     "rms_norm": (lambda g, x: g.op("RMSNormalization", x, g.random(OUTPUTS)), ["rms_norm"]),
@@ -60,6 +68,10 @@ CASES = {
     "norm before": (lambda g, x: g.op("Relu", g.layer_norm(x, OUTPUTS)), ["layer_norm", "relu"]),
     "all": (lambda g, x: long_layer_norm(g, residual(g, erf_gelu(g, x))), ["gelu", "residual", "layer_norm"]),
 }
+
+
+def test_every_activation_has_a_case():
+    assert {name for _, names in CASES.values() for name in names} >= _CURVES.keys()
 
 
 def layer(g, **options):

@@ -240,3 +240,11 @@ def test_automatic_padding_follows_a_dynamic_size(mode):
     g, images = Graph(), [(4, 4), (9, 14), (30, 21)]
     x = g.op("Conv", dynamic_input(g, 4, images), filters(g, 6, 4, 4, 3, sparsity=0.5), strides=[2, 2], auto_pad=mode)
     compare(g, g.op("Conv", x, filters(g, 6, 1, 2, 2, sparsity=0), group=6, auto_pad="SAME_UPPER"), 4, images, 8)
+
+
+def test_the_compilers_own_choice_gives_the_same_bits_on_every_call():
+    g = Graph()
+    y = g.op("Conv", g.input("x", [1, 64, 57, 57]), filters(g, 64, 64, 3, 3, sparsity=0), pads=[1] * 4)
+    feed = {"x": g.random(1, 64, 57, 57)}
+    module = assert_matches_onnxruntime(g.model(y), feed, threads=2)
+    assert len({hash(module.run(None, feed)[0].tobytes()) for _ in range(300)}) == 1
