@@ -153,7 +153,7 @@ def build(*plans: Plan) -> Module:
     signature = backend.Signature(inputs, outputs, fed, general.defaults, general.refusals)
     variants = (replace(_lower(planned, decoder), general=_lower_general(planned, general)) for planned in plans)
     with blaming("generating code"):
-        return backend.build_variants(variants, signature, options.threads, options.weights)
+        return backend.build_variants(variants, signature, options.threads, options.weights, options.precision)
 
 
 def _decoder(planned: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> Decoder | None:

@@ -50,6 +50,7 @@ _ARM = "aarch64-linux-gnu"
 _V2 = ("cx16", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_V4_BF16 = (*_V4, "avx512_vnni", "avx512_bf16")
 _WIDE = ("-prefer-256-bit",)  # or LLVM splits each run of 512-bit stores in halves
 _VNNI = (*_WIDE, "+avx512vnni")
 
@@ -82,8 +83,10 @@ CPUS = {
     for cpu in (
         Cpu("x86-64-v2", _X86, "x86-64-v2", _V2, 4, 16),
         Cpu("x86-64-v3", _X86, "x86-64-v3", _V3, 8, 16),
+        Cpu("x86-64-v3-vnni", _X86, "x86-64-v3", (*_V3, "avx_vnni"), 8, 16, llvm_features=("+avxvnni",)),
         Cpu("x86-64-v4", _X86, "x86-64-v4", _V4, 16, 32, 32 * KIB, 1024 * KIB, _WIDE),
         Cpu("x86-64-v4-vnni", _X86, "x86-64-v4", (*_V4, "avx512_vnni"), 16, 32, 32 * KIB, 1024 * KIB, _VNNI),
+        Cpu("x86-64-v4-bf16", _X86, "x86-64-v4", _V4_BF16, 16, 32, 32 * KIB, 1024 * KIB, (*_VNNI, "+avx512bf16")),
         Cpu("aarch64", _ARM, "generic", ("asimd",), 4, 32, 64 * KIB, llvm_features=("+neon",)),
         Cpu(
             "aarch64-dotprod", _ARM, "generic", ("asimd", "asimddp"), 4, 32, 64 * KIB, 512 * KIB, ("+neon", "+dotprod")
@@ -92,10 +95,10 @@ CPUS = {
 }
 
 
-def find_cpus(arch: str | None) -> list[Cpu]:
+def find_cpus(arch: str | None, precision: int = 32) -> list[Cpu]:
     """Those of a list such as "x86-64-v3,x86-64-v4", the fastest first."""
     if arch is None:
-        return [host_cpu()]
+        return [host_cpu(precision)]
     named = [find_cpu(name.strip()) for name in arch.split(",")]
     if len({cpu.triple for cpu in named}) > 1:
         raise OptionError(f"one module cannot hold both x86 and Arm code; compile one for each of {arch!r}")
@@ -126,8 +129,9 @@ def find_cpu(arch: str | None) -> Cpu:
     return CPUS[arch]
 
 
-def host_cpu() -> Cpu:
-    features = host_features()
+def host_cpu(precision: int = 32) -> Cpu:
+    """A module does not demand bf16 of the machines that it runs on unless its precision may use that."""
+    features = host_features() - ({"avx512_bf16"} if precision == 32 else set())
     usable = [cpu for cpu in CPUS.values() if cpu.triple == host_triple() and features.issuperset(cpu.features)]
     if not usable:
         raise OptionError(

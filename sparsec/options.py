@@ -71,7 +71,9 @@ class Options:
 
     def devices(self) -> list[Cpu] | list[Gpu]:
         """One for each variant of the module, the fastest first."""
-        return [hardware.find_gpu(self.arch)] if self.target == "cuda" else hardware.find_cpus(self.arch)
+        return (
+            [hardware.find_gpu(self.arch)] if self.target == "cuda" else hardware.find_cpus(self.arch, self.precision)
+        )
 
 
 def _choice(option: str, value: object, choices: Sequence[object]) -> None:

@@ -54,6 +54,7 @@ def build_variants(
     signature: Signature,
     threads: int | None = None,
     narrowed_weights: str | None = None,
+    precision: int = 32,
 ) -> Module:
     """One module that holds the same model for several processors, the fastest first. They share equal weights."""
     built, contents, digests = [], dict[str, storage.Contents](), {}
@@ -73,7 +74,9 @@ def build_variants(
     inputs, outputs = tuple(signature.inputs), tuple(signature.outputs)
     manifest = Manifest(lowered.generator.name, inputs, outputs, tuple(built), digests, narrowed_weights, versions)
     feedable = signature.overridable if all(variant.programs > 1 for variant in built) else ()
-    manifest = replace(manifest, overridable=tuple(feedable), not_overridable=dict(signature.refusals))
+    manifest = replace(
+        manifest, overridable=tuple(feedable), not_overridable=dict(signature.refusals), precision=precision
+    )
     return Module(storage.Stored(manifest, contents), threads)
 
 

@@ -34,7 +34,9 @@ def verify(
         from sparsec.compiler import compile_model
         from sparsec.options import Options
 
-        options = Options(loaded.target, loaded.arch, weights=loaded.narrowed_weights, verify=False)
+        options = Options(
+            loaded.target, loaded.arch, weights=loaded.narrowed_weights, precision=loaded.precision, verify=False
+        )
         return compile_model(part, options).module
 
     try:

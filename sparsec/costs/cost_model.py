@@ -13,7 +13,18 @@ CACHED_BYTES = 16 << 20  # weights that can be counted on to stay in the last-le
 _READS = ("byte", "streamed_byte")  # of weights from memory, in one stream or in several
 _WHEN_CACHED = dict.fromkeys(_READS, "cached_byte") | {"call": "cached_call", "row_input": "cached_row_input"}
 _LOADS = ("load", "wide_load", "weight", "index", "l2_line", "l3_line")
-_MULTIPLIES = ("multiply", "stall")
+_MULTIPLIES = (
+    "multiply",
+    "stall",
+    "short_multiply",
+    "bf16",
+    "vnni",
+    "sdot",
+    "smull",
+    "portable",
+    "carry",
+    "interleave",
+)
 
 
 def priced(work: Work, nanoseconds: Mapping[str, float], cached: bool) -> float:

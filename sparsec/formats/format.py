@@ -38,6 +38,11 @@ class Format(Named):
     """A way to store a weight for a CPU. Its fields are its tile sizes."""
 
     @property
+    def gathered(self) -> bool:
+        """Whether the values that one instruction multiplies belong to any inputs, and not to neighbours."""
+        return False
+
+    @property
     def row_multiple(self) -> int:
         """A weight may be cut into bands at multiples of this, at no loss."""
         return 16

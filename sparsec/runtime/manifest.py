@@ -111,6 +111,7 @@ class Manifest:
     extras: tuple[str, ...] = ()  # the files that make it standalone, which saving over it may delete
     overridable: tuple[Port, ...] = ()  # the initializers that a caller may feed
     not_overridable: Mapping[str, str] = field(default_factory=dict)  # why each other one of the file's cannot be fed
+    precision: int = 32  # the option
 
     def encode(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, "checksum": _BLANK_CHECKSUM, **asdict(self)}

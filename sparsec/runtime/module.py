@@ -60,6 +60,11 @@ class Module:
         return self._stored.manifest.narrowed_weights
 
     @property
+    def precision(self) -> int:
+        """The `precision` option that it was compiled with."""
+        return self._stored.manifest.precision
+
+    @property
     def threads(self) -> int:
         return self._threads
 

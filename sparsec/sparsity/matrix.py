@@ -50,6 +50,14 @@ class Matrix:
         full = 0 < self.nonzeros == self.size
         return np.ones(self.shape[1], bool) if full else np.bincount(self.csr.indices, minlength=self.shape[1]) > 0
 
+    @cached_property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._values if isinstance(self._values, np.ndarray) else self.csr.data).all())
+
+    def sample(self, rows: int) -> "Matrix":
+        """At most so many rows, evenly spaced."""
+        return self.part(slice(None, None, max(-(-self.shape[0] // rows), 1)))
+
     def part(self, rows: np.ndarray | slice = slice(None), columns: np.ndarray | slice = slice(None)) -> "Matrix":
         return Matrix((self.dense() if self.sparsity < 0.5 else self.csr)[rows][:, columns])
 

@@ -7,8 +7,8 @@ from sparsec.costs.cost_model import prices
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
+from sparsec.methods.cpu.encoded import explain_precision, methods_in
 from sparsec.methods.cpu.grouped import GroupedRows
-from sparsec.methods.cpu.integer import IntegerPanels
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
 from sparsec.methods.cpu.second_copy import shortlist
 from sparsec.methods.method import Method
@@ -17,16 +17,15 @@ from sparsec.passes.decoders.caches import CacheKernels, keep_caches
 from sparsec.passes.fuse.experts import route_experts
 from sparsec.passes.lower.attention import lower_attention
 from sparsec.passes.lower.layouts import assign_layouts
-from sparsec.passes.lower.quantise_panels import quantise_panels
 from sparsec.passes.lower.tied_tables import share_tied_tables
 from sparsec.schedules.cpu.cache import append_kernel, convert_kernel, converts_halves
 from sparsec.schedules.cpu.default.library import cpu_library
+from sparsec.schedules.cpu.encodings import encodings_of
 from sparsec.targets.target import Rates, Target
 
 
 def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
     return (
-        IntegerPanels(cpu),
         panel_formats.DensePanels(cpu),
         panel_formats.SellPanels(cpu),
         panel_formats.InterleavedPanels(cpu),
@@ -36,6 +35,7 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         panel_formats.EllPanels(cpu),
         panel_formats.HybPanels(cpu),
         panel_formats.NOfMPanels(cpu),
+        *(method for encoding in encodings_of(cpu) for method in methods_in(encoding, cpu)),
         few_tokens.DenseRows(cpu),
         GroupedRows(cpu),
         few_tokens.BitmaskRows(cpu),
@@ -70,13 +70,12 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         rules=tuple(partial(rule, cpu) for rule in rules),
         library=cpu_library(cpu),
         generator=CpuGenerator(cpu),
-        shortlist=shortlist,
+        shortlist=lambda site, offers: explain_precision(site, shortlist(site, offers)),
         rewrites=(route_experts(),),
         layouts=(
             share_tied_tables(cpu),
             keep_caches(options.precision, caches),
             assign_layouts(),
-            quantise_panels(cpu),
             lower_attention(cpu),
         ),
         rounds_attention=True,

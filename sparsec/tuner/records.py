@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Mapping
@@ -12,11 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparsec.errors import SparsecWarning
+from sparsec.formats.dense_words import DenseWords
+from sparsec.formats.stream import Stream
 from sparsec.runtime.cache import cache_root
+from sparsec.schedules.cpu.encodings.encoded import Encoded
+from sparsec.schedules.cpu.encodings.levels import Levels
+from sparsec.schedules.cpu.integer.dot import Dot
 
 VERSION = 1
 # Classes of formats, which key the times.
 _RENAMED = {"PairedRows": "Winograd", "Gathered": "FewTokenSell", "Switched": "CscOrSell"}
+_OLD_INTEGER = re.compile(r"Integer(Dense|Blocks|Gathered)\(tile=(\d+), height=(\d+), saturating=(True|False)\)")
 
 
 @dataclass(frozen=True)
@@ -71,5 +78,12 @@ class Record:
 
 
 def _current(format: str) -> str:
-    kind, bracket, fields = format.partition("(")
+    kind, bracket, fields = _OLD_INTEGER.sub(_encoded, format).partition("(")
     return _RENAMED.get(kind, kind) + bracket + fields
+
+
+def _encoded(old: re.Match[str]) -> str:
+    """Integer formats once were classes of their own."""
+    kind, tile, height, levels = old[1], int(old[2]), int(old[3]), Levels(Dot("", 0, False, old[4] == "True"))
+    sparse = Stream(word=levels.word, tile=tile, height=height, blocks=kind == "Blocks", every_row=True)
+    return repr(Encoded(DenseWords(height=4, tile=tile, word=levels.word) if kind == "Dense" else sparse, levels))

@@ -104,7 +104,8 @@ class _Tuner:
             self._kinds[key].layers += 1
 
     def _key(self, task: Task) -> str:
-        return f"{_describe(task)}; format {asked_format(task.layer.origin.name, self._options)}"
+        precision = f"; precision {self._options.precision}" * (self._options.precision < 32)
+        return f"{_describe(task)}; format {asked_format(task.layer.origin.name, self._options)}{precision}"
 
     def _contenders(self, layer: Layer) -> list[Offer]:
         """Dense comes second, so that even a short budget compares the prediction with it."""
@@ -147,7 +148,9 @@ class _Tuner:
         kind = self._kinds[self._key(task)]
         winner, *variants = kind.finalists()
         own = [offer for offer in layer.offers if offer.format == winner.format]
-        offers = [*layer.offers, *(replace(offer, format=variant.format) for offer in own for variant in variants)]
+        tried = [variant.format for variant in variants]  # on a like layer, so this one's own are made anew
+        varied = (replace(o, format=format) for o in own for format in o.method.variants(o.format) if format in tried)
+        offers = [*layer.offers, *varied]
         timed = [kind.measured(offer) for offer in offers]
         timed = [offer for at, offer in enumerate(timed) if offer.measured or at < len(layer.offers)]
         chosen = choose(layer, timed, layer.plan.tokens, self._options)

@@ -46,7 +46,7 @@ def verify(
     """
     _check_names(source, module)
     uses = Uses(source)
-    tolerances = Tolerances(uses, weights)
+    tolerances = Tolerances(uses, weights, getattr(module, "precision", 32))
     worst: dict[str, Difference] = {}
     shapes = []
     progress.report("verifying")
@@ -74,7 +74,7 @@ def verify(
     except Unavailable as reason:
         warnings.warn(f"{source.label} was not verified: {reason}", SparsecWarning, stacklevel=3)
         return Report(skipped=str(reason))
-    _warn_of_excuses(list(worst.values()), weights)
+    _warn_of_excuses(list(worst.values()), tolerances.narrowing)
     return Report(tuple(worst.values()), tuple(shapes))
 
 
@@ -148,11 +148,11 @@ def _valid_inputs(uses: Uses, reference: Reference, shapes: sizes.Shapes, seed: 
     return runs[-1]
 
 
-def _warn_of_excuses(differences: list[Difference], weights: str | None) -> None:
+def _warn_of_excuses(differences: list[Difference], narrowing: str) -> None:
     """A pass that needed more than rounding to explain it is never silent."""
-    if weights:
+    if narrowing:
         error = max(difference.relative_rms for difference in differences)
-        message = f"weights={weights!r} changes the outputs by up to {error:.2g} (relative RMS error)"
+        message = f"{narrowing} changes the outputs by up to {error:.2g} (relative RMS error)"
         warnings.warn(message, SparsecWarning, stacklevel=4)
         return
     for difference in differences:

@@ -35,7 +35,7 @@ def verify_relax(source: RelaxSource, module: Module, inputs: Mapping[str, Any] 
         reason = f"TVM cannot run it: {str(error).strip().splitlines()[-1]:.200}"
         warnings.warn(f"{source.label} was not verified: {reason}", SparsecWarning, stacklevel=5)
         return Report(skipped=reason)
-    tolerances = Tolerances(Uses(source), options.weights)
+    tolerances = Tolerances(Uses(source), options.weights, options.precision)
     differences = tuple(
         tolerances.compare(port.name, ours, theirs.numpy())
         for port, ours, theirs in zip(source.outputs, got, wanted, strict=True)

@@ -10,6 +10,7 @@ from sparsec.verify.uses import Uses
 _BY_TYPE = {"float32": (1e-3, 3e-4), "float16": (1e-2, 2e-2), "bfloat16": (5e-2, 1e-1)}
 # Where values are rounded on the way, single elements say little. These bound the relative RMS error instead.
 _BY_NARROWING = {"fp16": 0.02, "bf16": 0.1, "int8": 0.3}
+_BY_PRECISION = {32: 0.0, 16: 0.05, 8: 0.3}
 _SHALLOW_QUANTISED, _DEEP_QUANTISED = 0.02, 0.15
 _SHALLOW_ROUNDINGS = 6
 
@@ -34,7 +35,7 @@ class Difference:
 
 
 class Tolerances:
-    def __init__(self, uses: Uses, weights: str | None) -> None:
+    def __init__(self, uses: Uses, weights: str | None, precision: int = 32) -> None:
         source = uses.source
         types = {port.dtype for port in (*source.inputs, *source.outputs)}
         types |= uses.cast_types
@@ -43,7 +44,9 @@ class Tolerances:
         self._rtol, self._atol = _BY_TYPE[next((name for name in ("bfloat16", "float16") if name in types), "float32")]
         roundings = sum(node.op_type.startswith(_ROUNDING) for node in uses.nodes)
         self.quantised = roundings > 0
-        self._rms = _BY_NARROWING.get(weights or "", 0.0)
+        self._rms = max(_BY_NARROWING.get(weights or "", 0.0), _BY_PRECISION[precision])
+        asked = [f"weights={weights!r}"] * bool(weights) + [f"precision={precision}"] * (precision < 32)
+        self.narrowing = " with ".join(asked)  # the options that change the answers
         if self.quantised:
             self._rms = max(self._rms, _SHALLOW_QUANTISED if roundings <= _SHALLOW_ROUNDINGS else _DEEP_QUANTISED)
         self._choosing = bool(uses.operators & _CHOOSING)
@@ -92,6 +95,8 @@ class Tolerances:
             if whole and self._choosing:
                 tie = wrong <= max(_TIES, 2 * self._rms) * want.size or (self._rms > 0 and wrong == 1)
             passed = tie or (0 < relative <= max(self._rms, rms) and not (error > allowed)[~ordinary].any())
+            if self.narrowing and not passed:
+                detail += f"; its relative RMS error is {relative:.2g}, and {self.narrowing} allows {self._rms:g}"
         compared = int(want.size - undefined.sum())
         return Difference(name, float(error.max()), float(allowed[worst]), relative, passed, detail, compared, tie)
 

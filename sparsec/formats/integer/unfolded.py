@@ -1,13 +1,13 @@
 """An integer convolution as a product with the unfolded image, which has a line for each channel and window tap."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.format import Arrays, Format
-from sparsec.formats.integer import Integer, IntegerDense
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -44,20 +44,20 @@ class Lines:
 
 @dataclass(frozen=True)
 class Unfolded(Format):
-    product: Integer
+    product: Any  # a format of integers
     window: Window
     lines: Lines
     whole_groups: bool = False  # a dense layer of several groups: the sparse product skips what lies between them
 
     @property
     def name(self) -> str:
-        return IntegerDense().name if self.whole_groups else self.product.name
+        return "dense-int8" if self.whole_groups else str(self.product.name)
 
     def bytes(self, pattern: Pattern) -> int:
-        return self.product.bytes(pattern)
+        return int(self.product.bytes(pattern))
 
     def pack(self, matrix: Matrix) -> Arrays:
-        return self.product.pack(self.lines.arranged(matrix))
+        return tuple(self.product.pack(self.lines.arranged(matrix)))
 
     def unpack(self, arrays: Arrays, shape: tuple[int, int]) -> np.ndarray:
         return self.lines.restored(self.product.unpack(arrays, (shape[0], shape[1] * self.lines.groups)))

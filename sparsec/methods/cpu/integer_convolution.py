@@ -13,10 +13,12 @@ from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.integer.unfolded import Lines, Unfolded
-from sparsec.formats.integer.words import WORD
+from sparsec.formats.words import WORD
 from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
-from sparsec.methods.cpu.integer import integer_seconds
+from sparsec.methods.cpu.encoded import methods_in
+from sparsec.methods.cpu.feeds import grid_constant
+from sparsec.methods.cpu.word_formats import DenseWordPanels, StreamPanels
 from sparsec.methods.method import Method
 from sparsec.offers import Offer
 from sparsec.ops.quantised import IntegerConvolution, Quantisation
@@ -25,13 +27,12 @@ from sparsec.passes.geometry import Geometry, convolution_geometry, pool_geometr
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.lower.kernel_calls import kernel_call
 from sparsec.passes.lower.operators import Lowering
-from sparsec.passes.lower.quantise_panels import grid_constant
 from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import simplified
+from sparsec.schedules.cpu.encodings.levels import Levels
 from sparsec.schedules.cpu.integer import planes, unfold
 from sparsec.schedules.cpu.integer.convolution import Finish, convolution_kernel
 from sparsec.schedules.cpu.integer.dot import dot_for
-from sparsec.schedules.cpu.integer.tiles import band_rows, integer_formats
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
@@ -59,16 +60,17 @@ class UnfoldedConvolution(Method):
         layer, geometry = site.layer, site.geometry
         assert isinstance(layer, IntegerConvolution) and geometry
         window, batch, pixels = geometry.window, geometry.usual_batch, math.prod(geometry.usual_output)
+        methods = methods_in(Levels(dot_for(self.cpu)), self.cpu)
         for whole_groups in (False, True)[: 1 + (layer.groups > 1)]:
             weight = Matrix(np.ones(layer.weight.shape, np.int8)) if whole_groups else layer.weight
             for by_tap in (False, True)[: 1 + (window.taps > 1)]:
                 lines = Lines(window.taps, layer.groups, by_tap)
                 arranged = lines.arranged(weight)
                 pattern = site.pattern if arranged is layer.weight else find_pattern(arranged)
-                for product in integer_formats(self.cpu, pattern.columns):
+                for method, product in ((own, each) for own in methods for each in own.formats_for(pattern)):
                     repeats = by_tap and "bsr" not in product.spellings
                     if not repeats and not (layer.groups > 1 and product.is_dense):
-                        seconds = batch * integer_seconds(product, pattern, pixels, self.cpu)
+                        seconds = batch * method.product_seconds(site, product, arranged, pattern, pixels)
                         format = Unfolded(product, window, lines, whole_groups)
                         yield Offer(self, format, seconds, product.bytes(pattern))
 
@@ -125,7 +127,7 @@ class _Images:
 
         weight, tasks = format.lines.arranged(layer.weight), geometry.usual_batch * math.prod(geometry.usual_output)
         shares = self._threads if tasks < 4 * PANEL * self._threads else 1
-        rows = band_rows(format.product, weight.shape[1], self._cpu)
+        rows = _band_rows(format.product.format.tile, weight.shape[1], self._cpu)
         edges = cut(row_work(format.product, weight), rows, shares, format.row_multiple)
         bands = pack_bands(format.product, weight, edges)
 
@@ -141,7 +143,8 @@ class _Images:
             *(part for other in others for part in (other.tensor, other.grid)),
             result_grid := grid_constant(grid),
         ]
-        kernel = convolution_kernel(format.product, len(bands.dtypes), finish, self._dot)
+        host = DenseWordPanels if format.product.is_dense else StreamPanels
+        kernel = convolution_kernel(host.multiply, format.product, bands.dtypes, finish, self._cpu)
         call = kernel_call(self._graph, kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
         return _Planes(self._graph.emit(call, var), result_grid, grid)
 
@@ -183,6 +186,11 @@ class _Images:
         kernel = planes.to_planes_kernel(dtype, self._dot)
         call = kernel_call(self._graph, kernel, [*_counts(image), image, held], _plane_type(image, dtype))
         return _Planes(self._graph.emit(call, reader), held, grid)
+
+
+def _band_rows(tile: int, inputs: int, cpu: Cpu) -> int:
+    """With one tile the sums stay in L1; with more, a band must repay the loading of each."""
+    return cpu.l1_bytes // (3 * 4 * PANEL) if inputs <= tile else cpu.l2_bytes // (8 * 4 * PANEL)
 
 
 def _counts(image: relax.Expr) -> tuple[Size, Size]:

@@ -18,6 +18,7 @@ from sparsec.formats.sell import Sell
 from sparsec.formats.sliced import Sliced
 from sparsec.methods.cpu.panels import PanelProduct
 from sparsec.passes.select.site import Site
+from sparsec.schedules.cpu.encodings.encoding import Encoding, Float32
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.schedules.cpu.products import csr, dense, ell, interleaved, n_of_m, register_tiles, sliced
 from sparsec.sparsity.pattern import Pattern
@@ -44,6 +45,13 @@ class _Tiled(PanelProduct):
     def tile(self, eighths: int) -> int:
         """So much of the L1 cache."""
         return max(self.held * eighths // (8 * _TILE_MULTIPLE), 1) * _TILE_MULTIPLE
+
+    def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[Any]:
+        """Each of its formats once, with the tile that suits the number type."""
+        if encoding.word.inputs > 1:
+            return []
+        own: Any = self.formats(1)
+        return list(dict.fromkeys(replace(format, tile=self.tile_for(encoding, pattern)) for format in own))
 
     def variants(self, format: Any) -> list[Any]:
         tiles = {round(format.tile * factor / _TILE_MULTIPLE) * _TILE_MULTIPLE for factor in (0.5, 0.75, 1.25, 1.75)}
@@ -83,12 +91,20 @@ class _Sliced(_Tiled):
         (tall, wide), blocks, segments = format.block, format.blocks(pattern), format.segments(pattern)
         loops, rows = segments / format.height, format.height * tall
         walk = Walk(format.values(pattern), blocks * wide, blocks, segments * tall, loops, rows, tall, format.tile)
-        return replace(walk, bundle=sliced.bundle_of(format, vectors))
+        return replace(walk, bundle=sliced.bundle_of(format, vectors, Float32().chains))
 
 
 class SellPanels(_Sliced):
     def formats(self, threads: int) -> list[Sell]:
         return [Sell(height=self.height, tile=tile) for tile in (self.tile(7), _BYTE_TILE, 4 * self.held)]
+
+    def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[Any]:
+        wide = self.tile_for(encoding, pattern, 2)
+        return list(
+            dict.fromkeys(
+                each for own in super().formats_in(encoding, pattern) for each in (own, replace(own, tile=wide))
+            )
+        )
 
     def variants(self, format: Sell) -> list[Sell]:
         return [*super().variants(format), replace(format, height=format.height + 1)]

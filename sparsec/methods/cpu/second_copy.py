@@ -49,8 +49,10 @@ def with_second_copies(
 def _for_any_count(site: Site, offers: list[Offer]) -> list[Offer]:
     integer = [offer for offer in offers if offer.method.rounds_input]
     panels = [offer for offer in offers if offer.method.layout == "panels" and not offer.method.rounds_input]
-    fastest = min(offer.seconds for offer in panels)
-    panels = [offer for offer in panels if not offer.is_dense]  # dense rows are as good, and far better for one
+    fastest = min(offer.seconds for offer in panels if not offer.refusal)
+    panels = [
+        o for o in panels if o.method.converts_input or not o.is_dense
+    ]  # fp32 rows are as good, and better for one
     rows = [
         replace(offer, reserve=not offer.is_dense and offer.seconds > _TOLERATED_LOSS * fastest)
         for offer in offers
@@ -64,7 +66,8 @@ def _for_any_count(site: Site, offers: list[Offer]) -> list[Offer]:
 
 def _needs_a_copy(site: Site, single: list[Offer], few: Offer) -> bool:
     """It doubles the bytes. Only text generation is worth that, or a layer that would lose its lead over dense."""
-    alone, dense = min(single, key=lambda offer: offer.cost), next(offer for offer in single if offer.is_dense)
+    alone = min((offer for offer in single if not offer.refusal), key=lambda offer: offer.cost)
+    dense = next(offer for offer in single if offer.is_dense and offer.method.layout == "rows")
     speeds_generation = site.varies == "generation" and alone.other_seconds >= _WORTH_A_COPY * few.other_seconds
     keeps_lead = _LEAD * alone.other_seconds > dense.other_seconds and few.other_seconds < alone.other_seconds
     return not few.is_dense and (speeds_generation or keeps_lead)

@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from sparsec import ir
 from sparsec.costs.choice import asked_format
 from sparsec.costs.cost_model import CACHED_BYTES
-from sparsec.epilogues import Activation
+from sparsec.epilogues import Activation, Norm
 from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import thread_count
 from sparsec.ops import Chain, Convolution, Layer, Linear
@@ -24,6 +24,7 @@ from sparsec.sparsity.pattern import Pattern
 
 USUAL_TOKENS = 128  # what a token count that varies is planned for
 
+_LOUD, _LOUDEST = 1.5, 1000.0
 _SINGLE_CALLS = {"batch": 4, "generation": 64}
 
 
@@ -37,6 +38,7 @@ class Site:
     rectified: bool = False  # its input comes from a ReLU
     cached: bool = False  # the model is small enough to stay in the last-level cache
     geometry: Geometry | None = None  # of a convolution
+    loudness: np.ndarray | None = None  # how much larger than is usual each input is, where a norm before it tells
 
     @property
     def pattern(self) -> Pattern:
@@ -74,7 +76,7 @@ def sites_of(graph: Graph, options: Options, prices: Mapping[str, Any]) -> Itera
             pixels = geometry.usual_batch * math.prod(geometry.usual_output)
             yield var, replace(site, tokens=pixels, varies="fixed" if fixed else "sequence", geometry=geometry)
         else:
-            yield var, _with_tokens(site, graph, tokens_of(var))
+            yield var, _with_tokens(replace(site, loudness=_loudness(graph, x)), graph, tokens_of(var))
 
 
 def is_rectified(graph: Graph, tensor: relax.Expr) -> bool:
@@ -86,6 +88,18 @@ def is_rectified(graph: Graph, tensor: relax.Expr) -> bool:
     steps = [step for step in producer.epilogue if step.name != "gate"]
     last = steps[-1] if steps else None
     return isinstance(last, Activation) and not last.evaluate(np.array(-1.0))
+
+
+def _loudness(graph: Graph, tensor: relax.Expr) -> np.ndarray | None:
+    source = ungrouped(graph, tensor)
+    producer = graph.spec(source, Layer) or graph.spec(source, Chain)
+    if not producer or not producer.epilogue or not isinstance(norm := producer.epilogue[-1], Norm):
+        return None
+    sizes = np.hypot(norm.gain, norm.shift)
+    usual = np.median(sizes)
+    if not (np.isfinite(sizes).all() and sizes.max() > _LOUD * usual > 0):
+        return None
+    return np.clip(sizes / usual, 1, _LOUDEST).astype(np.float32)
 
 
 def _with_tokens(site: Site, graph: Graph, tokens: ir.Size) -> Site:

@@ -1,19 +1,18 @@
 """A linear layer with its epilogue, as one kernel on token panels."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from tvm import tirx
 
-from sparsec.epilogues import Bias, Residual
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.format import Format
-from sparsec.formats.integer import Integer
 from sparsec.hardware import Cpu
-from sparsec.schedules.cpu.integer.band import compute_integer_band
+from sparsec.schedules.cpu.encodings.conversion import Conversion
+from sparsec.schedules.cpu.encodings.encoding import Band, Encoding, Float32
 from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
 from sparsec.schedules.cpu.panels import PANEL, width_of
-from sparsec.schedules.cpu.products import Multiply, product
+from sparsec.schedules.cpu.products import Multiply, product, symbol_name
 from sparsec.schedules.tir import (
     Expr,
     Function,
@@ -40,7 +39,24 @@ class Stage:
     format: Format
     dtypes: tuple[str, ...]  # of its packed arrays
     steps: Steps
-    multiply: Multiply | None = field(repr=False)  # None where the format multiplies integers
+    multiply: Multiply = field(repr=False)
+    conversion: Conversion | None = None  # that its input has been through. Its first array is then the table.
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.conversion.encoding if self.conversion else Float32()
+
+    @property
+    def name(self) -> str:
+        return symbol_name(f"{self.format.name}_{self.encoding.name}" if self.conversion else self.format.name)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The result is converted for the layers that read it, a band at a time, and is never stored as fp32."""
+
+    conversion: Conversion
+    scaled: bool
 
 
 class _StageCode:
@@ -60,46 +76,51 @@ class _StageCode:
     def compute(
         self, on: PanelSteps, x: Pointer, inputs: Expr, tokens: Expr, y: Pointer, band: Expr, data: StepData
     ) -> None:
-        rows = self.band(band)[1]
-        arrays = [self.packed + self._line(band)[2 + number] for number in range(len(self.stage.dtypes))]
-        if isinstance(self.stage.format, Integer):
-            compute_integer_band(self.stage.format, self.banded, on, x, inputs, y, rows, arrays, data)
-            return
-        # Sums may come in any order, so the leading ones are the product's starting value.
-        start, rest = self.banded.split(lambda step: not isinstance(step, Bias | Residual))
-        on.run(start, None, y, rows, data)
-        multiply = product(self.stage.multiply, self.stage.format, self.stage.dtypes, on.cpu, on.widths)
-        invoke(multiply, x, y, rows, inputs, tokens, on.width, *arrays)
-        if rest:
-            on.run(rest, y, y, rows, data.after(start))
+        stage, rows = self.stage, self.band(band)[1]
+        arrays = [self.packed + self._line(band)[2 + number] for number in range(len(stage.dtypes))]
+        table, scales, skipped = arrays[0], x, int(bool(stage.conversion))
+        x = x + stage.conversion.scale_lines(inputs) * PANEL if stage.conversion else x
+        routine = product(stage.multiply, stage.format, stage.encoding, stage.dtypes[skipped:], on.cpu, on.widths)
+        multiply = partial(invoke, routine, x, y, rows, inputs, tokens, on.width, table, scales, *arrays[skipped:])
+        stage.encoding.compute(Band(on, y, rows, data, table, scales, multiply), self.banded)
 
     def _line(self, number: Expr) -> Pointer:
         return self.table + number * (2 + len(self.stage.dtypes))
 
 
 @cache
-def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
-    """(tokens, inputs, outputs, bands, x, *main, *side, y).
+def layer_kernel(
+    main: Stage, side: Stage | None, handover: Handover | None, cpu: Cpu, widths: tuple[int, ...]
+) -> tirx.PrimFunc:
+    """(tokens, inputs, outputs, bands, x, *main, *side, the handover's grid and factors, y).
 
     A side stage multiplies the same x, has the same bands, and gives the main stage its first operand, as the two
     halves of a gated layer do. Its result never leaves the thread's cache.
     """
-    with function(main.format.name.replace(":", "of").replace("-", "_") + "_layer", (main, side, cpu, widths)) as f:
+    with function(f"{main.name}_layer", (main, side, handover, cpu, widths)) as f:
         tokens, inputs, outputs, bands = (f.integer(name) for name in ("tokens", "inputs", "outputs", "bands"))
         x = f.pointer("x")
         code = _StageCode(f, "main", main, outputs, main.steps.operand_count - bool(side))
         side_code = side and _StageCode(f, "side", side, outputs, side.steps.operand_count)
-        y = f.pointer("y")
+        grid, factors = map(f.pointer, ("grid", "factors")) if handover else (x, x)
+        y, lines = f.pointer("y"), main.conversion.lines(inputs) if main.conversion else inputs
 
         def compute_band(panel: Expr, band: Expr) -> None:
-            on, source = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), x + panel * inputs * PANEL
+            on, source = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), x + panel * lines * PANEL
             row, rows = code.band(band)
             data = code.data.at(panel, row)
             if side_code:
                 held = scratch(rows * PANEL)
                 side_code.compute(on, source, inputs, tokens - panel * PANEL, held, band, side_code.data.at(panel, row))
                 data = StepData(data.constants, outputs, [held, *data.operands])
-            code.compute(on, source, inputs, tokens - panel * PANEL, y + (panel * outputs + row) * PANEL, band, data)
+            result = scratch(rows * PANEL) if handover else y + (panel * outputs + row) * PANEL
+            code.compute(on, source, inputs, tokens - panel * PANEL, result, band, data)
+            if handover:
+                converted, own = (
+                    y + panel * handover.conversion.lines(outputs) * PANEL,
+                    factors if handover.scaled else None,
+                )
+                handover.conversion.convert(cpu, result, (row, rows), outputs, on.width, converted, grid, own)
 
         def finish_panel(panel: Expr) -> None:
             on, result = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), y + panel * outputs * PANEL
@@ -110,7 +131,7 @@ def layer_kernel(main: Stage, side: Stage | None, cpu: Cpu, widths: tuple[int, .
             with parallel(panels * bands) as task:
                 compute_band(let(divide(task, bands)), let(remainder(task, bands)))
         else:
-            assert not side
+            assert not side and not handover
             # A thread that has a whole panel normalises it while it is still in cache.
             threads = thread_count()
             shares_evenly = remainder(tokens, threads * PANEL) == 0  # a narrow last panel would leave a thread idle

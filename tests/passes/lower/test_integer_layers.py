@@ -24,7 +24,7 @@ def test_layers_with_one_input_quantise_it_once_even_when_gated():
     x, feed = g.op("DynamicQuantizeLinear", g.input("x", (64, 96)), outputs=3), {"x": g.random(64, 96)}
     gate, up, other = (g.dynamic_linear(x, 96, 80, block=4) for _ in range(3))
     names = kernels(assert_matches(g.model(g.op("Mul", g.op("Relu", gate), up), other), feed), feed)
-    assert (names.count("quantise_panels"), names.count("bsr1x4_int8_layer")) == (1, 2)
+    assert (names.count("to_int8"), names.count("bsr1x4_int8_layer")) == (1, 2)
 
 
 def test_a_rounding_is_kept_only_if_something_else_reads_it():

@@ -7,15 +7,15 @@ from functools import cache
 from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
-from sparsec.formats.integer import Integer
-from sparsec.formats.integer.cells import CELLS_PER_INPUT
-from sparsec.formats.integer.words import WORD
-from sparsec.schedules.cpu.integer.band import RowSums
-from sparsec.schedules.cpu.integer.dot import Dot, as_type, interleave, shuffle
+from sparsec.formats.words import WORD
+from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.encoded import Encoded
+from sparsec.schedules.cpu.encodings.levels import RowSums
+from sparsec.schedules.cpu.integer.dot import Dot, as_type, dot_for, interleave, shuffle
 from sparsec.schedules.cpu.integer.planes import pitch_of, read_plane
-from sparsec.schedules.cpu.integer.products import multiply
 from sparsec.schedules.cpu.integer.quantiser import Quantiser
 from sparsec.schedules.cpu.panels import PANEL
+from sparsec.schedules.cpu.products import Multiply, product, symbol_name
 from sparsec.schedules.tir import (
     Expr,
     Pointer,
@@ -35,6 +35,8 @@ from sparsec.schedules.tir import (
     view,
 )
 
+CELLS_PER_INPUT = PANEL // WORD
+_GRANULE = 16  # pixels
 _TASKS_TO_BALANCE = 4  # for each thread
 
 
@@ -48,13 +50,17 @@ class Finish:
 
 
 @cache
-def convolution_kernel(format: Integer, arrays: int, finish: Finish, dot: Dot) -> tirx.PrimFunc:
+def convolution_kernel(
+    multiply: Multiply, format: Encoded, dtypes: tuple[str, ...], finish: Finish, cpu: Cpu
+) -> tirx.PrimFunc:
     """(*the sizes below, x, grid, sources, table, packed, constants, *(operand, its grid), the result's grid, y).
 
     x has `planes` runs of `pitch` bytes for each image. A line of the panel starts in the run, and at the row of
     `width` pixels, that `sources` names. Their number is a multiple of four.
     """
-    with function(format.name.replace("-", "_") + "_convolution", (format, arrays, finish, dot)) as f:
+    dot, arrays = dot_for(cpu), len(dtypes)
+    routine = product(multiply, format.format, format.encoding, dtypes[1:], cpu, tuple(range(PANEL, 0, -_GRANULE)))
+    with function(symbol_name(format.name) + "_convolution", (format, dtypes, finish, cpu)) as f:
         names = ("batch", "planes", "pitch", "width", "pixels", "lines", "outputs", "bands", "tallest")
         batch, planes, pitch, width, pixels, lines, outputs, bands, tallest = map(f.integer, names)
         x, grid, sources = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("sources", "int32")
@@ -72,14 +78,14 @@ def convolution_kernel(format: Integer, arrays: int, finish: Finish, dot: Dot) -
         with parallel(batch * panels * parts) as task:
             part, place = let(remainder(task, parts)), let(divide(task, parts))
             image, first = let(divide(place, panels)), let(remainder(place, panels) * PANEL)
-            held = let(smaller(ceil_div(pixels - first, dot.lanes) * dot.lanes, PANEL))
+            held = let(smaller(ceil_div(pixels - first, _GRANULE) * _GRANULE, PANEL))
             panel, sums = scratch(lines * CELLS_PER_INPUT, "int32"), scratch(tallest * PANEL, "int32")
             invoke(_gather_routine(format.gathered, dot), x + (image * planes * pitch + first), offsets, lines, panel)
             with loop(divide(part * bands, parts), divide((part + 1) * bands, parts)) as band:
                 entry = table + band * (2 + arrays)
                 row, rows = let(entry[0]), let(entry[1])
                 weights = [packed + entry[2 + number] for number in range(arrays)]
-                multiply(format, dot, held, panel, sums, (rows, divide(lines, WORD)), weights)
+                invoke(routine, panel, sums, rows, lines, held, held, weights[0], grid, *weights[1:])
                 at = let((image * outputs + row) * out_pitch + first)
                 placed = [pointer for plane, own in (*operands, (y, result_grid)) for pointer in (plane + at, own)]
                 sizes = (rows, held, outputs, out_pitch)

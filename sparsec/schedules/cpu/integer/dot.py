@@ -20,8 +20,7 @@ class Dot:
     lanes: int
     signed: bool  # activations are stored as int8, not uint8
     saturating: bool  # pairs of products are first added in 16 bits, so the weights must be packed to fit
-    accumulators: int = 8  # vectors of sums that a sparse row keeps in registers
-    strip: int = 2  # vectors of sums for each row of a dense tile
+    spare: int = 1  # vector registers that it needs besides those of its activations and sums
 
     def accumulate(self, sums: Expr, activations: Expr, weights: Expr) -> Expr:
         """All three are int32 vectors."""
@@ -55,16 +54,15 @@ class SmallSum:
 
 
 def dot_for(cpu: Cpu) -> Dot:
-    accumulators, strip = cpu.registers // 2, cpu.registers // 8
-    if "avx512_vnni" in cpu.features:
-        return Dot("vnni", cpu.lanes, False, False, accumulators, strip)
+    if {"avx512_vnni", "avx_vnni"} & set(cpu.features):
+        return Dot("vnni", cpu.lanes, False, False)
     if "asimddp" in cpu.features:
-        return Dot("sdot", cpu.lanes, True, False, accumulators, strip)
+        return Dot("sdot", cpu.lanes, True, False)
     if "asimd" in cpu.features:
-        return Dot("smull", cpu.lanes, True, False, accumulators // 2, strip // 2)
+        return Dot("smull", cpu.lanes, True, False, 18)
     if _PMADD[cpu.lanes][0] in cpu.features:
-        return Dot("pmadd", cpu.lanes, False, True, accumulators, strip)
-    return Dot("portable", cpu.lanes, False, False, accumulators, strip)
+        return Dot("pmadd", cpu.lanes, False, True, 3)
+    return Dot("portable", cpu.lanes, False, False)
 
 
 def as_type(value: Expr, dtype: str) -> Expr:
@@ -78,14 +76,44 @@ def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
     return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
 
 
-def interleave(planes: Sequence[Expr]) -> list[Expr]:
-    """From four vectors of one input's bytes each, four vectors of words.
+def joined(first: Expr, second: Expr) -> Expr:
+    return shuffle([first, second], range(2 * lanes_of(first)))
 
-    It works within 16 bytes, as the instructions do, so vector v comes from bytes 4v to 4v + 3 of every 16.
+
+def interleave(planes: Sequence[Expr], dtype: str = "int8") -> list[Expr]:
+    """From one, two or four vectors of one input's values each, as many vectors of words.
+
+    It works within 16 bytes, as the instructions do: of four vectors, vector v has bytes 4v to 4v + 3 of every 16.
     """
-    a, b, c, d = map(let, planes)
-    halves = zip(_unpack(a, b, "int8"), _unpack(c, d, "int8"), strict=True)
-    return [as_type(words, "int32") for low, high in halves for words in _unpack(low, high, "int16")]
+    if len(planes) == 1:
+        return list(planes)
+    half = len(planes) // 2
+    pairs = zip(interleave(planes[:half], dtype), interleave(planes[half:], dtype), strict=True)
+    part = f"int{half * _bits(dtype)}"
+    return [as_type(words, "int32") for low, high in pairs for words in _unpack(let(low), let(high), part)]
+
+
+def byte_pairs(unsigned: Expr, signed: Expr) -> Expr:
+    """pmaddubsw on int32 vectors: in each 16 bits, the saturated sum of two products of bytes."""
+    lanes = lanes_of(signed)
+    return _intrinsic("int16", 2 * lanes, _PMADD[lanes][1], as_type(unsigned, "int8"), as_type(signed, "int8"))
+
+
+def half_pairs(first: Expr, second: Expr) -> Expr:
+    """pmaddwd: in each 32 bits, the sum of two products of int16."""
+    first, second = as_type(first, "int16"), as_type(second, "int16")
+    return _intrinsic("int32", lanes_of(first) // 2, _PMADD[lanes_of(first) // 2][2], first, second)
+
+
+def rounded_products(first: Expr, second: Expr, cpu: Cpu) -> Expr:
+    """Of int16: (first * second + 2**14) >> 15."""
+    first, second, count = as_type(first, "int16"), as_type(second, "int16"), 2 * cpu.lanes
+    if "asimd" in cpu.features:
+        return _intrinsic("int16", count, "aarch64.neon.sqrdmulh", first, second)
+    if _PMADD[cpu.lanes][0] in cpu.features:
+        return _intrinsic("int16", count, _PMADD[cpu.lanes][3], first, second)
+    half, bits = (tirx.Broadcast(tirx.const(value, "int32"), count) for value in (1 << 14, 15))
+    return ((first.astype(f"int32x{count}") * second.astype(f"int32x{count}") + half) >> bits).astype(f"int16x{count}")
 
 
 def _unpack(first: Expr, second: Expr, dtype: str) -> list[Expr]:
@@ -112,18 +140,15 @@ def _vnni(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
     return _intrinsic("int32", dot.lanes, f"x86.avx512.vpdpbusd.{32 * dot.lanes}", sums, *operands)
 
 
-_PMADD = {
-    4: ("ssse3", "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
-    8: ("avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
-    16: ("avx512bw", "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+_PMADD = {  # by lanes: the feature, then pmaddubsw, pmaddwd and pmulhrsw
+    4: ("ssse3", "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd", "x86.ssse3.pmul.hr.sw.128"),
+    8: ("avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd", "x86.avx2.pmul.hr.sw"),
+    16: ("avx512bw", "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512", "x86.avx512.pmul.hr.sw.512"),
 }
 
 
 def _pmadd(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:
-    _, by_bytes, by_halves = _PMADD[dot.lanes]
-    pairs = _intrinsic("int16", 2 * dot.lanes, by_bytes, as_type(activations, "int8"), as_type(weights, "int8"))
-    ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * dot.lanes)
-    return sums + _intrinsic("int32", dot.lanes, by_halves, pairs, ones)
+    return sums + half_pairs(byte_pairs(activations, weights), tirx.Broadcast(tirx.const(1, "int16"), 2 * dot.lanes))
 
 
 def _sdot(dot: Dot, sums: Expr, activations: Expr, weights: Expr) -> Expr:

@@ -8,7 +8,7 @@ from functools import cache
 from tvm import tirx
 
 from sparsec.schedules.cpu.integer.dot import Dot
-from sparsec.schedules.cpu.integer.quantiser import Extremes, Quantiser, fitted
+from sparsec.schedules.cpu.integer.quantiser import Extremes, Quantiser, fitted_grid
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.schedules.tir import (
     Expr,
@@ -92,6 +92,5 @@ def fit_grid_kernel(dot: Dot) -> tirx.PrimFunc:
             with loop(whole, end) as at:
                 extremes.show(splat(values[at], extremes.lanes))
 
-        quantiser = fitted(let(ceil_div(count, _SCANNED_TOGETHER)), scan, dot)
-        grid[0], grid[1] = quantiser.scale, quantiser.zero_point
+        grid[0], grid[1] = fitted_grid(let(ceil_div(count, _SCANNED_TOGETHER)), scan, dot.lanes)
     return f.built

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from sparsec.formats.integer.words import WORD
+from sparsec.formats.words import WORD
 from sparsec.schedules.cpu.integer.dot import Dot, as_type, shuffle
 from sparsec.schedules.tir import Expr, Register, divide, lanes_of, let, loop, parallel, scratch, smaller, splat
 
@@ -77,11 +77,11 @@ class Extremes:
         return let(low), let(high)
 
 
-def fitted(parts: Expr, scan: Callable[[Expr, Extremes], None], dot: Dot) -> Quantiser:
-    """DynamicQuantizeLinear's grid for all that `scan` shows of each part."""
+def fitted_grid(parts: Expr, scan: Callable[[Expr, Extremes], None], lanes: int) -> tuple[Expr, Expr]:
+    """DynamicQuantizeLinear's scale and zero-point for all that `scan` shows of each part."""
     found, tasks = scratch(2 * _MOST_TASKS), let(smaller(parts, _MOST_TASKS))
     with parallel(tasks) as task:
-        extremes = Extremes(WORD * dot.lanes)
+        extremes = Extremes(WORD * lanes)
         with loop(divide(task * parts, tasks), divide((task + 1) * parts, tasks)) as part:
             scan(let(parts - 1 - part), extremes)  # what was written last is still in cache
         found[2 * task], found[2 * task + 1] = extremes.across_lanes()
@@ -90,7 +90,7 @@ def fitted(parts: Expr, scan: Callable[[Expr, Extremes], None], dot: Dot) -> Qua
         overall.show(found[at])
     low, high = overall.across_lanes()
     scale = let(tirx.Select(high > low, (high - low) / 255.0, splat(1.0, 1)))
-    return Quantiser(scale, let(tirx.nearbyint(tirx.min(tirx.max(0.0 - low / scale, 0.0), 255.0))), dot)
+    return scale, let(tirx.nearbyint(tirx.min(tirx.max(0.0 - low / scale, 0.0), 255.0)))
 
 
 def _unsigned(value: int) -> Expr:

@@ -1,34 +1,53 @@
 """The dense product."""
 
+from dataclasses import replace
+
 from sparsec.formats.dense import Dense
+from sparsec.formats.dense_words import DenseWords
 from sparsec.schedules.cpu.narrow import widened_run
-from sparsec.schedules.cpu.panels import PANEL, register_groups
+from sparsec.schedules.cpu.products import stream
 from sparsec.schedules.cpu.products.operands import Operands
-from sparsec.schedules.cpu.products.tile import Tile, most_vectors
-from sparsec.schedules.tir import Expr, let, loop, prefetch, remainder, smaller, view
+from sparsec.schedules.cpu.products.tile import Tile, tiles
+from sparsec.schedules.tir import Expr, ceil_div, let, loop, prefetch, remainder, smaller, view
 
 _WEIGHTS_AHEAD = 1024  # the processor's own prefetcher stops at the end of each page
 
 
-def multiply(format: Dense, on: Operands) -> None:
-    (values,) = on.arrays
-    lanes = on.cpu.lanes
-    grouped = let(on.rows - remainder(on.rows, format.height))
-    with loop(0, on.columns, format.tile) as start:
-        depth = let(smaller(on.columns - start, format.tile))
-        x = view(on.x + start * PANEL)
+def multiply(format: Dense, on: Operands, run: int = 1) -> None:
+    """A step of the loop takes a run of so many words."""
+    (values,), size = on.arrays, on.encoding.word.inputs
+    grouped, columns = let(on.rows - remainder(on.rows, format.height)), let(ceil_div(on.columns, size) * size)
+    with loop(ceil_div(columns, format.tile)) as number:
+        start = let(number * format.tile)
+        depth, x = let(smaller(columns - start, format.tile)), view(on.x + start * on.stride)
+        in_runs = let(depth - remainder(depth, run * size))
 
         def multiply_rows(row: Expr, height: int) -> None:
             stored = values + start * on.rows + row * depth
-            weights = widened_run(stored, height * depth, height * format.tile, on.cpu)
-            for token, vectors in register_groups(on.vectors, most_vectors(on.cpu, height, height), lanes):
-                tile = Tile([on.y + (row + r) * PANEL + token for r in range(height)], vectors, on.cpu)
-                with loop(depth) as k:
-                    prefetch(stored + k * height + _WEIGHTS_AHEAD)
-                    tile.multiply_add(x + k * PANEL + token, range(height), weights + k * height)
-                tile.store()
+            narrow = not on.encoding.converts
+            weights = widened_run(stored, height * depth, height * format.tile, on.cpu) if narrow else view(stored)
+
+            def add(tile: Tile, first: Expr, words: int) -> None:
+                prefetch(stored + first * height + _WEIGHTS_AHEAD)
+                for k in (first + word * size for word in range(words)):
+                    tile.multiply_add(x + k * on.stride + tile.start, range(height), weights + k * height)
+                tile.end_run()
+
+            for tile in tiles(on, [row + r for r in range(height)], height, number, first=number == 0):
+                with loop(0, in_runs, run * size) as k:
+                    add(tile, k, run)
+                if run > 1:
+                    with loop(in_runs, depth, size) as k:
+                        add(tile, k, 1)
 
         with loop(0, grouped, format.height) as row:
             multiply_rows(row, format.height)
         with loop(grouped, on.rows) as row:
             multiply_rows(row, 1)
+
+
+def multiply_words(format: DenseWords, on: Operands) -> None:
+    rest, words = on.arrays
+    multiply(format, replace(on, arrays=[words]), format.word.run or 2)
+    if format.word.splits:
+        stream.multiply(format.rest, replace(on, arrays=[rest]))

@@ -11,15 +11,15 @@ from sparsec.schedules.cpu.few_tokens.lanes import join
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE, PANEL, granule, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
-from sparsec.schedules.cpu.products.sliced import CHAINS
 from sparsec.schedules.cpu.products.tile import most_vectors, weight
 from sparsec.schedules.tir import Expr, Register, either, index, let, loop, prefetch, scratch, smaller, splat, view
 
 _AHEAD = 512  # values
+_CHAINS = 6  # independent sums that are nearly enough for the multipliers
 
 
 def rows_together(format: Interleaved, vectors: int) -> int:
-    return next(rows for rows in (1, 2, 4, format.height) if rows * vectors >= CHAINS * 3 // 4 or rows == format.height)
+    return next(rows for rows in (1, 2, 4, format.height) if rows * vectors >= _CHAINS or rows == format.height)
 
 
 def multiply(format: Interleaved, on: Operands) -> None:

@@ -8,18 +8,21 @@ import pytest
 
 import sparsec
 from sparsec import compiler, hardware
+from sparsec.ir import spec_of
+from sparsec.methods.cpu import word_formats
+from sparsec.ops import Linear
 from sparsec.options import Options
+from sparsec.passes.graph import values_of
 from sparsec.schedules.cpu.integer.dot import dot_for
-from sparsec.schedules.cpu.integer.tiles import integer_formats
 from tests.modules import run_emulated
 from tests.quantised_graphs import QuantisedGraph
 
 FAMILIES = ("dense", "bsr", "sell")
-FORMATS = {"dense": "dense-int8", "bsr": "bsr1x4-int8", "sell*": "sell-int8"}
+FORMATS = {"dense*": "dense-int8", "bsr": "bsr1x4-int8", "sell*": "sell-int8"}
 VNNI = hardware.CPUS["x86-64-v4-vnni"]
 
 
-def exact_case(inputs, outputs, token_counts):
+def exact_case(inputs, outputs, token_counts, convolution="sell"):
     """A product in each format, and a convolution. The first rows and tokens make the largest sums that there are."""
     g = QuantisedGraph()
     x, results = g.input("x", ("n", inputs), "uint8"), []
@@ -28,7 +31,9 @@ def exact_case(inputs, outputs, token_counts):
     for family in FAMILIES:
         results.append(g.op("MatMulInteger", x, weight.T, np.array(7, np.uint8), name=family))
     image = g.op("Reshape", g.op("Transpose", x), [1, inputs, -1])
-    results.append(g.op("ConvInteger", image, weight[..., None], np.array(7, np.uint8), name="sell convolution"))
+    results.append(
+        g.op("ConvInteger", image, weight[..., None], np.array(7, np.uint8), name=f"{convolution} convolution")
+    )
     feeds = [{"x": g.rng.integers(0, 256, (tokens, inputs), np.uint8)} for tokens in token_counts]
     for feed in feeds:
         feed["x"][0] = 255
@@ -46,15 +51,27 @@ def test_sums_are_exact_at_the_edges_of_tiles(emulated_vnni):
     """The emulation has VNNI's vectors, tiles and packing, and spells out the one instruction."""
     cpu = hardware.host_cpu()
     if emulated_vnni:
-        features = tuple(feature for feature in cpu.features if not feature.startswith(("avx512", "asimd")))
+        features = tuple(feature for feature in cpu.features if not feature.startswith(("avx512", "avx_vnni", "asimd")))
         cpu = replace(cpu, lanes=16, registers=32, features=features, l1_bytes=VNNI.l1_bytes)
         assert replace(dot_for(cpu), name="vnni") == dot_for(VNNI)
-        assert integer_formats(cpu, 1100) == integer_formats(VNNI, 1100)
     model, weight, feeds = exact_case(1101, 39, (1, 16, 17, 33, 63, 64, 65, 130))
     module = compiler.build(compiler.plan(model, Options(layer_formats=FORMATS, threads=2), cpu))
     assert [layer.format for layer in module.layers] == ["dense-int8", "bsr1x4-int8", "sell-int8", "sell-int8"]
     for feed in feeds:
         assert_exact(module.run(None, feed), weight, feed)
+
+
+@pytest.mark.parametrize("run", [2, 4])
+def test_runs_in_16_bits_are_exact(run, monkeypatch):
+    """Without VNNI, x86 adds so many words' products before it widens them."""
+    monkeypatch.setattr(word_formats, "_RUNS", (run,))
+    model, weight, feeds = exact_case(1101, 39, (17, 130), convolution="dense")
+    planned = compiler.plan(model, Options(arch="x86-64-v2", layer_formats=FORMATS))
+    calls = (spec_of(value, Linear) for value in values_of(planned.ir_module["main"].body))
+    assert {layer.format.format.word.run for layer in calls if layer} == {run}
+    module = compiler.build(planned)
+    for outputs, feed in zip(run_emulated(module, *feeds), feeds, strict=True):
+        assert_exact(outputs, weight, feed)
 
 
 @pytest.mark.parametrize(

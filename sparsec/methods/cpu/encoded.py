@@ -1,0 +1,146 @@
+"""A format's method in another number type than fp32. Any pair that has formats competes, at the precision it needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sparsec.costs.cost_model import Work, priced
+from sparsec.costs.panels import panel_work
+from sparsec.formats.format import Format
+from sparsec.hardware import Cpu
+from sparsec.methods.cpu import panel_formats, word_formats
+from sparsec.methods.cpu.base import CountedMethod
+from sparsec.methods.cpu.panels import Feed, PanelMethod, PanelProduct
+from sparsec.offers import Offer
+from sparsec.ops.quantised import IntegerLinear
+from sparsec.passes.select.site import Site
+from sparsec.schedules.cpu.encodings.encoded import Encoded
+from sparsec.schedules.cpu.encodings.encoding import Encoding
+from sparsec.schedules.cpu.panel_layer import Stage
+from sparsec.schedules.cpu.products import unit_of
+from sparsec.sparsity.matrix import Matrix
+from sparsec.sparsity.pattern import Pattern
+
+MOST_LOSS = 0.05  # of a layer's result in 8 bits, as a relative RMS error
+
+_SAMPLED_ROWS, _SAMPLED_TOKENS = 48, 16
+_HOSTS = (
+    word_formats.DenseWordPanels,
+    word_formats.StreamPanels,
+    panel_formats.DensePanels,
+    panel_formats.SellPanels,
+    panel_formats.BsrPanels,
+    panel_formats.RegisterTilePanels,
+    panel_formats.EllPanels,
+    panel_formats.HybPanels,
+    panel_formats.NOfMPanels,
+)
+
+
+def methods_in(encoding: Encoding, cpu: Cpu) -> list["EncodedPanels"]:
+    return [EncodedPanels(cpu, host(cpu), encoding) for host in _HOSTS]
+
+
+@dataclass(frozen=True)
+class EncodedPanels(PanelMethod, CountedMethod):
+    host: PanelProduct
+    encoding: Encoding
+
+    converts_input = True
+
+    @property
+    def rounds_input(self) -> bool:  # type: ignore[override]
+        return self.encoding.exact
+
+    def takes(self, site: Site) -> bool:
+        if isinstance(site.layer, IntegerLinear):
+            return self.encoding.exact
+        return site.is_linear and not self.encoding.exact and self.encoding.bits >= site.options.precision
+
+    def formats_for(self, pattern: Pattern, loudness: np.ndarray | None = None) -> list[Encoded]:
+        encoding = self.encoding.fitted(pattern.live_density)
+        balance = loudness if encoding.scales_tiles else None
+        return [Encoded(format, encoding, balance) for format in self.host.formats_in(encoding, pattern)]
+
+    def offers(self, site: Site) -> Iterator[Offer]:
+        for format in self.formats_for(site.pattern, site.loudness):
+            offer = self.offer(site, format)
+            yield offer if offer.refusal or self.encoding.exact else replace(offer, refusal=_too_lossy(site, format))
+
+    def bytes(self, site: Site, format: Encoded) -> int:
+        return format.bytes(site.pattern)
+
+    def work(self, site: Site, format: Encoded, tokens: int, density: float = 1.0) -> Work:
+        return self._work(format, site.layer.weight, site.pattern, tokens)
+
+    def product_seconds(self, site: Site, format: Encoded, weight: Matrix, pattern: Pattern, tokens: int) -> float:
+        """For a weight other than the site's, such as a convolution's in the order of its unfolded image."""
+        return priced(self._work(format, weight, pattern, max(tokens, 1)), site.prices, cached=True)
+
+    def in_reserve(self, site: Site, format: Encoded) -> bool:
+        return not self.encoding.exact and self.host.in_reserve(site, format.format)
+
+    def variants(self, format: Encoded) -> list[Encoded]:
+        """Where a tile has a scale, a longer one would be less accurate."""
+        longest = format.group if format.encoding.scales_tiles else np.inf
+        others: Any = self.host.variants(format.format)
+        return [replace(format, format=other) for other in others if other.tile <= longest]
+
+    def stage(self, format: Any, stage: Stage) -> Stage:
+        return replace(stage, format=format.format, multiply=self.host.multiply, conversion=format.conversion)
+
+    def feed(self, layer: Any, format: Any) -> Feed:
+        factors = None if format.loudness is None else (1 / format.loudness).astype(np.float32).tobytes()
+        return Feed(format.conversion, layer.rounding if self.encoding.exact else None, factors)
+
+    def _work(self, format: Encoded, weight: Matrix, pattern: Pattern, tokens: int) -> Work:
+        inner: Format = format.format
+        size, unit = format.bytes(pattern), unit_of(inner, format.encoding, self.cpu)
+
+        def walk(vectors: int) -> Any:
+            return self.host.walk_of(inner, weight, pattern, vectors)
+
+        return panel_work(walk, pattern, size, tokens, self.cpu, format.encoding, unit)
+
+
+def explain_precision(site: Site, offers: list[Offer]) -> list[Offer]:
+    """Where a faster type was refused, the winner says so."""
+    usual = [offer for offer in offers if not offer.reserve]
+    refused = min((offer for offer in usual if offer.refusal), key=lambda offer: offer.cost, default=None)
+    if refused is None or any(not offer.refusal and offer.cost <= refused.cost for offer in usual):
+        return offers
+    remark = f"not {refused.format.name}, as {refused.refusal}"
+    return [replace(offer, remark="; ".join(filter(None, (remark, offer.remark)))) for offer in offers]
+
+
+def _too_lossy(site: Site, format: Encoded) -> str | None:
+    if not site.layer.weight.is_finite:
+        return "it has weights that are not finite"
+    if format.encoding.bits < 16 and (loss := _loss(site.layer.weight.sample(_SAMPLED_ROWS), format)) > MOST_LOSS:
+        return f"{format.encoding.bits} bits would change its result by {loss:.0%}"
+    return None
+
+
+def _loss(weight: Matrix, format: Encoded) -> float:
+    """The error of some rows on made-up inputs, over what the ordinary inputs contribute to each.
+
+    A norm's large gains mark the inputs that are loud before it too, so those are taken to be loud twice over.
+    """
+    encoding, values = format.encoding, weight.dense()
+    plain = np.random.default_rng(0).standard_normal((_SAMPLED_TOKENS, weight.shape[1]), np.float32)
+    loudness = 1.0 if format.loudness is None else format.loudness
+    stored, table = encoding.encode(format.balanced(weight), format.group)
+    with np.errstate(all="ignore"):
+        got = encoding.rounded(plain * loudness, format.group) @ encoding.decode(stored.dense(), table, format.group).T
+        errors = np.square(got - plain * loudness**2 @ values.T, dtype=float).mean(axis=0)
+        sizes = np.square(np.minimum(abs(values), _ordinary(values)), dtype=float).sum(axis=1)
+    return float(np.sqrt(np.mean(errors[sizes > 0] / sizes[sizes > 0]))) if sizes.any() else 0.0
+
+
+def _ordinary(values: np.ndarray) -> np.ndarray:
+    """For each row, the size beyond which a weight is an outlier, whose input may well be a quiet one."""
+    sizes = abs(values)
+    logarithms = np.log(sizes, where=sizes > 0, out=np.zeros_like(sizes))
+    return 10 * np.exp(logarithms.sum(axis=1, keepdims=True) / np.maximum((sizes > 0).sum(axis=1, keepdims=True), 1))
