@@ -2,7 +2,9 @@
 
 import _ctypes
 import ctypes
+import math
 import struct
+import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,9 +15,10 @@ from sparsec import hardware
 from sparsec.errors import InputError, ModuleError
 from sparsec.runtime.manifest import WEIGHTS, Manifest, Variant
 from sparsec.runtime.storage import Stored
+from sparsec.runtime.watch import Watch
 
 ON_HOST, ON_DEVICE = 0, 1
-_BAD_INPUT = 1
+_BAD_INPUT, _STOPPED = 1, 4
 
 
 class Lent(tuple[int, ...]):
@@ -62,6 +65,15 @@ class Library:
         weakref.finalize(self, _close, exports, self.handle, weights).atexit = False
         self._reply = struct.Struct(f"{sum(2 + len(port.shape) for port in stored.manifest.outputs)}q")
         self._reply_buffer = ctypes.c_char * self._reply.size
+        self.can_trim = hasattr(exports, "sparsec_module_trim")  # format 1 has neither this nor a watch
+        self.watch(threading.main_thread())
+
+    def watch(self, thread: threading.Thread, deadline: float = math.inf) -> None:
+        """A signal's exception then stops this thread's calls, and so does the deadline, with a TimeoutError."""
+        self._watch = Watch(thread, deadline)
+        if hasattr(self.exports, "sparsec_module_watch"):
+            addresses = map(ctypes.c_void_p, (self.handle, thread.ident))
+            self.exports.sparsec_module_watch(*addresses, self._watch.poll)
 
     def run(
         self, request: Sequence[int], marks: np.ndarray | None, last: int | None = None, overrides: Sequence[int] = ()
@@ -76,6 +88,10 @@ class Library:
             status = self.exports.sparsec_module_run(*arguments)
         else:
             status = self.exports.sparsec_module_step(*arguments, last)
+        if status == _STOPPED:
+            spent = self._watch
+            self.watch(spent.thread, spent.deadline)
+            raise spent.raised.pop()
         if status != 0:
             raise (InputError if status == _BAD_INPUT else ModuleError)(self._last_error())
         return self._reply.unpack(reply)

@@ -111,6 +111,13 @@ class Module:
         """The same code and weights, with a thread pool of another size."""
         return Module(self._stored, threads)
 
+    def trim(self) -> None:
+        """Give back the memory that is kept between calls. Calls that are running keep theirs."""
+        if (library := self._opened) and library.can_trim:
+            library.exports.sparsec_module_trim(ctypes.c_void_p(library.handle))
+        else:
+            self._opened = None  # closing it frees the same, and the next call opens it again
+
     def save(self, path: str | os.PathLike[str], *, standalone: bool = False) -> None:
         """Write the module's folder. A standalone one also holds what Python and C need to run it without sparsec."""
         folder = _as_path(path)

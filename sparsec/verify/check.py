@@ -90,7 +90,10 @@ def _check_names(source: Source, module: Any) -> None:
 
 def _run(source: Source, module: Any, feeds: Mapping[str, Any]) -> Answers:
     names = [port.name for port in source.outputs]
-    return dict(zip(names, module.run(names, feeds), strict=True))
+    try:
+        return dict(zip(names, patience.run_module(module, names, feeds), strict=True))
+    except TimeoutError:
+        raise Unavailable(f"one run of the module takes more than {patience.SECONDS_A_RUN:g} s") from None
 
 
 def _given(

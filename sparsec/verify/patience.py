@@ -1,11 +1,23 @@
 """Verification's time limit, and Ctrl-C while onnxruntime is running."""
 
 import math
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from sparsec.runtime.module import Module
+
 SECONDS_A_RUN = 60.0
+
+
+def run_module(module: Any, names: Sequence[str], feeds: Mapping[str, Any]) -> Any:
+    """Raises TimeoutError."""
+    if isinstance(module, Module):
+        module = module.with_threads(module.threads)  # the caller's own must get no deadline
+        module._library().watch(threading.current_thread(), time.monotonic() + SECONDS_A_RUN)
+    return module.run(names, feeds)
 
 
 def run_session(session: Any, names: Sequence[str], feeds: Mapping[str, Any], seconds: float = math.inf) -> Any:

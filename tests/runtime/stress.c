@@ -32,6 +32,7 @@ static void* call_often(void* first) {
     check(run(ROWS[call % SHAPES], ids, outputs) == SPARSEC_OK, "run");
     check(!memcmp(outputs[0].data, right->data, right->shape[0] * right->shape[1] * sizeof(float)), "answer");
     sparsec_free_outputs(outputs, 2);
+    if (rand() % 8 == 0) sparsec_trim(model);
     check(run(1, &(int64_t){777}, outputs) == SPARSEC_BAD_INPUT && strstr(sparsec_last_error(), "777"), "bad id");
   }
   return NULL;

@@ -8,6 +8,8 @@ void device_open(Module* module, Frame* report) {}
 
 void device_close(Module* module) {}
 
+void device_trim(Module* module) {}
+
 void device_forget(Frame* frame) {
   for (int64_t slot = 0; slot < frame->module->layout.slots; slot++) block_free(&frame->slots[slot]);
 }

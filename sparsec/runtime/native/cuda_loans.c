@@ -133,3 +133,12 @@ void* sparsec_module_grow_cache(Module* module, const char* old, int64_t old_pit
   if (result) sparsec_module_release_after(module, data, NULL, 0);
   return result ? NULL : data;
 }
+
+void device_trim(Module* module) {
+  Gpu* gpu = module->device;
+  if (enter_context(gpu)) return;
+  pthread_mutex_lock(&gpu->loans_lock);
+  free_loans(gpu, false);
+  pthread_mutex_unlock(&gpu->loans_lock);
+  leave_context(gpu);
+}

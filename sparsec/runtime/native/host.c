@@ -65,7 +65,7 @@ int64_t sparsec_copy(void* to, const void* from, int64_t bytes) {
 /* An integer or a bool of a tensor. Every supported processor is little-endian. */
 int64_t sparsec_read(const void* from, int64_t bytes) {
   int64_t value = 0;
-  if (current.frame->status == OK) device_read(current.frame, &value, from, bytes);
+  if (may_go_on(current.frame)) device_read(current.frame, &value, from, bytes);
   return value;
 }
 
@@ -73,7 +73,7 @@ int64_t sparsec_read(const void* from, int64_t bytes) {
 int64_t sparsec_wanted(int64_t positions) { return positions < current.frame->last ? positions : current.frame->last; }
 
 /* Whether a loop may take another step. */
-int64_t sparsec_running(void) { return current.frame->status == OK; }
+int64_t sparsec_running(void) { return may_go_on(current.frame); }
 
 /* What a random operator hashes. Seeded draws are numbered by call, so that concurrent calls cannot mix theirs. */
 int64_t sparsec_draw(int64_t seeded) {
@@ -113,7 +113,7 @@ int64_t sparsec_attempt(int64_t program) {
 /* Whether to run the next kernel. */
 int64_t sparsec_begin(int64_t kernel, int64_t result_bytes) {
   Frame* frame = current.frame;
-  if (frame->status != OK || result_bytes == 0) return 0;
+  if (!may_go_on(frame) || result_bytes == 0) return 0;
   if (frame->marks) frame->kernel_began = device_clock(frame);
   return 1;
 }

@@ -1,11 +1,14 @@
-/* What a module's library exports: open, run, step, feed, recycle, close and the last error. */
+/* What a module's library exports: open, run, step, feed, watch, recycle, trim, close and the last error. */
 #include "module.h"
 
+#include <malloc.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+
+static const double POLL_EVERY = 0.2; /* seconds; a poll may have to wait for Python's lock */
 
 _Thread_local Current current;
 static _Thread_local char last_error[MESSAGE_BYTES];
@@ -24,6 +27,28 @@ double seconds_now(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static double coarse_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+bool may_go_on(Frame* frame) {
+  if (frame->next_poll && frame->status == OK && coarse_seconds() > frame->next_poll) {
+    Current ours = current; /* a signal's handler may run a module too */
+    if (frame->module->poll()) fail(frame, STOPPED, "the call was stopped");
+    current = ours;
+    frame->next_poll = coarse_seconds() + POLL_EVERY;
+  }
+  return frame->status == OK;
+}
+
+static void empty_frame(Frame* frame) {
+  device_forget(frame);
+  frame->device = NULL;
+  scratch_free(&frame->scratch);
 }
 
 static Status report(Status status, const char* message) {
@@ -48,6 +73,27 @@ static Frame* take_frame(Module* module) {
   frame->next = module->frames;
   while (!atomic_compare_exchange_weak(&module->frames, &frame->next, frame)) continue;
   return frame;
+}
+
+/* Free what is kept between calls. Calls that are running keep their own. */
+void sparsec_module_trim(Module* module) {
+  for (Frame* frame = module->frames; frame; frame = frame->next) {
+    if (atomic_exchange(&frame->busy, true)) continue;
+    empty_frame(frame);
+    frame->busy = false;
+  }
+  for (int64_t output = 0; output < module->layout.outputs; output++) {
+    free(atomic_exchange(&module->spares[output], NULL));
+  }
+  pool_trim(module);
+  device_trim(module);
+  malloc_trim(0);
+}
+
+/* Between kernels, a call on that thread asks `poll` now and then, and stops if it is not 0. */
+void sparsec_module_watch(Module* module, pthread_t thread, int (*poll)(void)) {
+  module->watcher = thread;
+  module->poll = poll;
 }
 
 Module* sparsec_module_open(const void* weights, int64_t weight_bytes, int threads) {
@@ -82,6 +128,8 @@ static int call(Module* module, const int64_t* request, int64_t* reply, double* 
   frame->overrides = overrides;
   frame->misfit = frame->retried = false;
   frame->draw = 0;
+  bool watched = module->poll && pthread_equal(module->watcher, pthread_self());
+  frame->next_poll = watched ? coarse_seconds() + POLL_EVERY : 0;
   frame->scratch.taken = 0;
   frame->cells[0] = (int64_t)module->weights;
   memcpy(frame->cells + 1, request, layout->request_words * sizeof(int64_t));
@@ -98,6 +146,7 @@ static int call(Module* module, const int64_t* request, int64_t* reply, double* 
     for (int64_t output = 0; output < layout->outputs; output++) device_discard(frame, frame->outputs[output]);
   }
   frame->busy = false;
+  if (status == NO_MEMORY) sparsec_module_trim(module);
   return status;
 }
 
@@ -122,8 +171,7 @@ void sparsec_module_close(Module* module) {
   pool_stop(module);
   for (Frame *frame = module->frames, *next; frame; frame = next) {
     next = frame->next;
-    device_forget(frame);
-    scratch_free(&frame->scratch);
+    empty_frame(frame);
     free(frame);
   }
   for (int64_t output = 0; output < module->layout.outputs; output++) free(module->spares[output]);

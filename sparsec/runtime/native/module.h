@@ -3,6 +3,7 @@
 #define SPARSEC_MODULE_H
 
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -16,7 +17,7 @@ enum {
   SCRATCH_BLOCKS = 64,
 };
 
-typedef enum { OK, BAD_INPUT, NO_MEMORY, DEVICE_FAULT } Status;
+typedef enum { OK, BAD_INPUT, NO_MEMORY, DEVICE_FAULT, STOPPED } Status;
 typedef enum { ON_HOST, ON_DEVICE } Location;
 
 typedef struct {
@@ -48,6 +49,8 @@ typedef struct {
   _Atomic uint64_t seeded_calls; /* those that drew seeded random numbers */
   bool draws_held;
   _Atomic(void*)* spares; /* for each output, memory that a caller has given back */
+  pthread_t watcher; /* the thread whose calls ask `poll` whether to stop */
+  int (*poll)(void);
   void* device; /* the device file's own state */
 } Module;
 
@@ -62,6 +65,7 @@ struct Frame {
   Scratch scratch;
   double* marks; /* the start and end of each kernel, when the call is timed */
   double kernel_began;
+  double next_poll; /* 0 if the call is not watched */
   const int64_t* overrides; /* the words of the initializers that the caller feeds, or NULL */
   bool misfit, retried;     /* whether the program refused the inputs' sizes, and whether an earlier one did */
   uint64_t draw;            /* the last seeded one of this call, or 0 */
@@ -87,6 +91,7 @@ int sparsec_main(int64_t* cells);
 /* module.c. Only a call's first failure is kept; the result says whether this was it. */
 bool fail(Frame* frame, Status status, const char* format, ...) __attribute__((format(printf, 3, 4)));
 double seconds_now(void);
+bool may_go_on(Frame* frame); /* false once the call has failed, or its watcher has stopped it */
 
 /* host.c */
 void* reserve_slot(Frame* frame, int64_t slot, int64_t bytes);
@@ -99,10 +104,12 @@ void* allocate_output(Module* module, int64_t output, size_t bytes); /* the call
 
 /* threads.c */
 void pool_stop(Module* module);
+void pool_trim(Module* module);
 
 /* The device that kernels run on: cpu.c, or another target's file. Failures are reported through `fail`. */
 void device_open(Module* module, Frame* report);
 void device_close(Module* module);
+void device_trim(Module* module); /* free what is kept for no frame in particular */
 void device_forget(Frame* frame); /* free the frame's slots and device state */
 void device_run(Frame* frame);    /* call sparsec_main, and wait for its results */
 bool device_grow(Frame* frame, Block* slot, size_t bytes);

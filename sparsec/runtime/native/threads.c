@@ -162,6 +162,13 @@ static void stop(Pool* pool) {
 
 void pool_stop(Module* module) { stop(module->pool); }
 
+void pool_trim(Module* module) {
+  Pool* pool = module->pool;
+  if (!pool || pool->forks != forks || atomic_exchange(&pool->busy, true)) return;
+  for (int at = 1; at < pool->size; at++) scratch_free(&pool->workers[at].scratch);
+  pool->busy = false;
+}
+
 static Pool* take_pool(Module* module) {
   Pool* pool = module->pool;
   if (!pool || pool->forks != forks) {

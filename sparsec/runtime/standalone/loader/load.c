@@ -123,6 +123,7 @@ static const char* choose_variant(const char* folder, const char* variants) {
 static bool find_functions(sparsec_model* model) {
   model->run = dlsym(model->library, "sparsec_module_run");
   model->step = dlsym(model->library, "sparsec_module_step");
+  model->trim = dlsym(model->library, "sparsec_module_trim");
   model->close = dlsym(model->library, "sparsec_module_close");
   model->error = dlsym(model->library, "sparsec_module_error");
   model->grow_cache = dlsym(model->library, "sparsec_module_grow_cache");
@@ -189,6 +190,10 @@ void sparsec_free(sparsec_model* model) {
   free_ports(&model->inputs);
   free_ports(&model->outputs);
   free(model);
+}
+
+void sparsec_trim(sparsec_model* model) {
+  if (model && model->trim) model->trim(model->module);
 }
 
 size_t sparsec_input_count(const sparsec_model* model) { return model ? model->inputs.count : 0; }

@@ -43,6 +43,7 @@ struct sparsec_model {
   void* module;
   int (*run)(void* module, const int64_t* request, int64_t* reply, double* marks);
   int (*step)(void* module, const int64_t* request, int64_t* reply, double* marks, int64_t last);
+  void (*trim)(void* module); /* NULL in format 1 */
   void (*close)(void* module);
   const char* (*error)(void);
   /* Only a CUDA module has these, and its lent caches lie on the GPU. */

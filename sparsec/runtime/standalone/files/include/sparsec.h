@@ -50,6 +50,9 @@ sparsec_model* sparsec_load(const char* folder, int threads);
 /* No call may be running on the model. Its outputs stay valid. NULL is ignored. */
 void sparsec_free(sparsec_model* model);
 
+/* Give back the memory that is kept between calls. Calls may be running, and keep theirs. */
+void sparsec_trim(sparsec_model* model);
+
 size_t sparsec_input_count(const sparsec_model* model);
 size_t sparsec_output_count(const sparsec_model* model);
 
