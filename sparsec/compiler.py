@@ -25,12 +25,13 @@ from sparsec.passes import pipeline
 from sparsec.passes.decoders.limit import context_limit
 from sparsec.passes.decoders.logits import last_logits
 from sparsec.passes.find_layers import plain_products
+from sparsec.passes.lower.padding import padding_of
 from sparsec.passes.manager import blaming, run_passes, write_ir
 from sparsec.passes.select.sharing import share_with
 from sparsec.plan import LayerPlan, Origin
 from sparsec.runtime import toolchain
 from sparsec.runtime.decoder import find_decoder
-from sparsec.runtime.manifest import Decoder, Layer, Port
+from sparsec.runtime.manifest import Decoder, Layer, Padding, Port
 from sparsec.runtime.module import Module, why_not_runnable
 from sparsec.targets import Target, target_for
 from sparsec.tuner.search import tune_formats
@@ -119,6 +120,9 @@ def compile_model(
     plans = [plan(source, options, target) for target in targets]
     module = build(*plans)
     inspect(next(planned for planned in plans if planned.device.arch == module.arch))
+    if options.skip_padding and not (module.padding and module.padding.skipped):
+        reason = module.padding.reason if module.padding else "no fused self-attention has a padding mask"
+        warnings.warn(f"skip_padding has no effect on {source.label}: {reason}", SparsecWarning, stacklevel=3)
     del plans  # onnxruntime needs the room
     source.release()
     return Compiled(module, _verify(source, module, options, inputs) if options.verify else None)
@@ -172,8 +176,19 @@ def _lower(planned: Plan, decoder: Decoder | None) -> backend.Lowered:
     passes = [*([last_logits(decoder.logits)] if decoder else []), *pipeline.lowering_passes(options, planned.target)]
     lowered = run_passes(planned.ir_module, passes, "lowering", _dump(options, device, "2-lowering"))
     return backend.Lowered(
-        lowered, planned.target.generator, _layer_table(planned), _dump(options, device, "3-code"), decoder
+        lowered,
+        planned.target.generator,
+        _layer_table(planned),
+        _dump(options, device, "3-code"),
+        decoder,
+        padding=_padding(planned),
     )
+
+
+def _padding(planned: Plan) -> Padding | None:
+    with blaming("looking for padding"):
+        padding = padding_of(planned.ir_module, planned.options.skip_padding)
+    return padding if planned.target.complete_attention else padding and Padding(False, "only a CPU can leave it out")
 
 
 def _lower_general(usual: Plan, general: General) -> Iterator[tvm.IRModule]:

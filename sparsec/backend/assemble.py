@@ -16,7 +16,7 @@ from sparsec.backend.host import Signature
 from sparsec.backend.weights import Weights
 from sparsec.errors import ModuleError
 from sparsec.runtime import storage, toolchain
-from sparsec.runtime.manifest import WEIGHTS, Decoder, Layer, Manifest, Port, Variant
+from sparsec.runtime.manifest import WEIGHTS, Decoder, Layer, Manifest, Padding, Port, Variant
 from sparsec.runtime.module import Module
 from sparsec.version import __version__
 
@@ -33,6 +33,7 @@ class Lowered:
     dump: Path | None = None  # a folder for the generated code
     decoder: Decoder | None = None
     general: Iterable[tvm.IRModule] = ()  # programs for the inputs that this one refuses
+    padding: Padding | None = None
 
 
 def build(
@@ -103,4 +104,6 @@ def _build_library(lowered: Lowered, signature: Signature, weights: Weights) -> 
     library = toolchain.link(objects, "sparsec_module_*", cpu.triple)
     decoder = lowered.decoder and with_lent_caches(lowered.decoder, lowered.ir_module["main"])
     layers = tuple(lowered.layers)
-    return library, Variant(generator.arch, cpu.triple, cpu.features, "", layers, main.kernels, decoder, main.programs)
+    return library, Variant(
+        generator.arch, cpu.triple, cpu.features, "", layers, main.kernels, decoder, main.programs, lowered.padding
+    )

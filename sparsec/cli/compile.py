@@ -82,9 +82,16 @@ def compile(
         sizes = {"bytes": module.nbytes, "onnx_bytes": source.file_bytes}
         ports = {"inputs": module.get_inputs(), "outputs": module.get_outputs()}
         summary = {"output": str(folder), "target": module.target, "arch": module.arch, "seconds": seconds}
-        terminal.print_json(summary | sizes | ports | {"layers": module.layers, "verification": compiled.report})
+        terminal.print_json(
+            summary
+            | sizes
+            | ports
+            | {"layers": module.layers, "padding": module.padding, "verification": compiled.report}
+        )
         return
     _print_layers(module, unfold)
+    if padding := module.padding:
+        terminal.paragraph(f"Padding is {'skipped' if padding.skipped else 'computed'}: {padding.reason}.")
     if compiled.report and not compiled.report.skipped:
         print_verification(compiled.report)
     terminal.paragraph(

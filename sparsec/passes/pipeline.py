@@ -16,6 +16,7 @@ from sparsec.passes.fuse.siblings import merge_siblings
 from sparsec.passes.graph import values_of
 from sparsec.passes.lower.expand_fake_quantise import expand_fake_quantise
 from sparsec.passes.lower.operators import lower_operators
+from sparsec.passes.lower.padding import drop_padding
 from sparsec.passes.lower.plain import plain_operator_passes
 from sparsec.passes.select.balance import report_balance
 from sparsec.passes.select.check_formats import check_formats
@@ -30,6 +31,7 @@ from sparsec.passes.simplify.find_integer_layers import find_integer_layers
 from sparsec.passes.simplify.move_fake_quantise import move_fake_quantise
 from sparsec.passes.simplify.narrow_tables import narrow_tables
 from sparsec.passes.simplify.narrow_weights import narrow_weights
+from sparsec.passes.simplify.picked_tokens import pick_tokens_early
 from sparsec.plan import LayerPlan
 
 if TYPE_CHECKING:
@@ -40,7 +42,11 @@ def planning_passes(
     options: Options, target: "Target", tuning: Sequence[tvm.transform.Pass] = ()
 ) -> list[tvm.transform.Pass]:
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
-    fusions = [move_fake_quantise(), fuse_attention(target.rounds_attention), relax.transform.EliminateCommonSubexpr()]
+    fusions = [
+        move_fake_quantise(),
+        fuse_attention(target.complete_attention),
+        relax.transform.EliminateCommonSubexpr(),
+    ]
     return [
         find_layers(),
         relax.transform.CanonicalizeBindings(),
@@ -51,6 +57,7 @@ def planning_passes(
         fuse_epilogues(options, target.matchers),
         remove_dead(target.feature_multiple),
         remove_channels(),
+        pick_tokens_early(),
         simplify_convolutions(),
         narrow_weights(options),
         narrow_tables(options),
@@ -68,6 +75,7 @@ def planning_passes(
 def lowering_passes(options: Options, target: "Target") -> list[tvm.transform.Pass]:
     """After these, `main` only calls kernels."""
     return [
+        *([drop_padding(options.skip_padding)] if target.complete_attention else []),
         *([merge_siblings()] if options.fuse else []),
         expand_fake_quantise(),
         *target.layouts,

@@ -80,6 +80,15 @@ class Decoder:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """Whether the tokens that an attention mask hides are left out."""
+
+    skipped: bool
+    reason: str
+    zeroed: tuple[tuple[int, int], ...] = ()  # the outputs that are zero for them: each one's position and token axis
+
+
+@dataclass(frozen=True)
 class Variant:
     """The model, compiled for one processor."""
 
@@ -91,6 +100,7 @@ class Variant:
     kernels: tuple[Kernel, ...]
     decoder: Decoder | None = None
     programs: int = 1  # the usual one, and those for the inputs that it refuses
+    padding: Padding | None = None  # None if there is no padding mask
 
 
 @dataclass(frozen=True)
@@ -156,7 +166,9 @@ def _variant(entry: dict[str, Any]) -> Variant:
     kernels = tuple(_record(Kernel, call) for call in entry["kernels"])
     if decoder := entry.get("decoder"):
         decoder = _record(Decoder, decoder, caches=tuple(_record(Cache, cache) for cache in decoder["caches"]))
-    return _record(Variant, entry, layers=layers, kernels=kernels, decoder=decoder)
+    if padding := entry.get("padding"):
+        padding = _record(Padding, padding, zeroed=tuple(map(tuple, padding["zeroed"])))
+    return _record(Variant, entry, layers=layers, kernels=kernels, decoder=decoder, padding=padding)
 
 
 def _record(kind: type[Record], entry: dict[str, Any], **parsed: object) -> Record:

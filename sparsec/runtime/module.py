@@ -14,7 +14,7 @@ from sparsec.errors import InputError, ModuleError, OptionError
 from sparsec.runtime import device, storage, tensors
 from sparsec.runtime.decoder import find_decoder
 from sparsec.runtime.library import ON_DEVICE, ON_HOST, Lent, Library, choose_variant, refusal
-from sparsec.runtime.manifest import MANIFEST, Decoder, Layer, Port
+from sparsec.runtime.manifest import MANIFEST, Decoder, Layer, Padding, Port
 from sparsec.runtime.outputs import as_output
 from sparsec.runtime.sparse import as_sparse_input
 
@@ -63,6 +63,11 @@ class Module:
     def precision(self) -> int:
         """The `precision` option that it was compiled with."""
         return self._stored.manifest.precision
+
+    @property
+    def padding(self) -> Padding | None:
+        """Whether hidden tokens are `skipped`, and the `reason`. None if no self-attention has a padding mask."""
+        return self._variant.padding
 
     @property
     def threads(self) -> int:

@@ -78,5 +78,5 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
             assign_layouts(),
             lower_attention(cpu),
         ),
-        rounds_attention=True,
+        complete_attention=True,
     )

@@ -42,5 +42,5 @@ class Target:
     rewrites: tuple[Pass, ...] = ()  # of the planned graph, which only this target has kernels for
     layouts: tuple[Pass, ...] = ()  # decide how the activations are held
     feature_multiple: int = 1  # dead features are dropped only down to a multiple of this
-    rounds_attention: bool = False  # its attention kernel can quantise the scores
+    complete_attention: bool = False  # its kernel takes every field of `Attention`, a packed batch among them
     foreign_formats: tuple[Named, ...] = ()  # others have them, so that naming one is not a slip of the pen

@@ -14,6 +14,7 @@ from sparsec.verify import patience, sizes
 from sparsec.verify.inputs import fill
 from sparsec.verify.locate import Locator, Rebuild
 from sparsec.verify.noise import noise_of
+from sparsec.verify.padding import with_hidden_zeroed
 from sparsec.verify.reference import Feeds, Reference, Unavailable
 from sparsec.verify.sensitivity import excusable_rms
 from sparsec.verify.tolerances import Difference, Tolerances
@@ -55,12 +56,13 @@ def verify(
         runs = _generated(uses, module, reference) if inputs is None else _given(source, module, reference, inputs)
         for feeds, got, want in runs:
             shapes.append({name: array.shape for name, array in feeds.items()})
+            expected = with_hidden_zeroed(module, feeds, got, want)
             for name in want:
-                difference = tolerances.compare(name, got[name], want[name])
+                difference = tolerances.compare(name, got[name], expected[name])
                 if not difference.passed:
                     noise = noise_of(reference, feeds, name, want[name])
                     rms = excusable_rms(source, feeds, name, want[name]) if tolerances.quantised else 0.0
-                    difference = tolerances.compare(name, got[name], want[name], noise, rms)
+                    difference = tolerances.compare(name, got[name], expected[name], noise, rms)
                 if not difference.passed:
                     del reference, runs  # locating loads the model again
                     where = Locator(source, feeds, tolerances, rebuild).explain(name)

@@ -16,6 +16,7 @@ from sparsec.options import Options
 from sparsec.runtime.module import Module
 from sparsec.verify.check import Report
 from sparsec.verify.inputs import generate_inputs
+from sparsec.verify.padding import with_hidden_zeroed
 from sparsec.verify.tolerances import Tolerances
 from sparsec.verify.uses import Uses
 
@@ -36,10 +37,9 @@ def verify_relax(source: RelaxSource, module: Module, inputs: Mapping[str, Any] 
         warnings.warn(f"{source.label} was not verified: {reason}", SparsecWarning, stacklevel=5)
         return Report(skipped=reason)
     tolerances = Tolerances(Uses(source), options.weights, options.precision)
-    differences = tuple(
-        tolerances.compare(port.name, ours, theirs.numpy())
-        for port, ours, theirs in zip(source.outputs, got, wanted, strict=True)
-    )
+    ours = {port.name: array for port, array in zip(source.outputs, got, strict=True)}
+    theirs = with_hidden_zeroed(module, arrays, ours, {name: x.numpy() for name, x in zip(ours, wanted, strict=True)})
+    differences = tuple(tolerances.compare(name, ours[name], theirs[name]) for name in ours)
     for difference in differences:
         if not difference.passed:
             raise VerificationError(f"the output {difference.name!r} differs from TVM's: {difference.detail}")

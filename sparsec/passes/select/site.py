@@ -105,6 +105,8 @@ def _loudness(graph: Graph, tensor: relax.Expr) -> np.ndarray | None:
 def _with_tokens(site: Site, graph: Graph, tokens: ir.Size) -> Site:
     if isinstance(tokens, int):
         return replace(site, tokens=tokens)
+    if usual := site.layer.usual_tokens:
+        return replace(site, tokens=usual, varies="batch")
     inputs = [tensor for tensor in graph.inputs() if isinstance(tensor.ty, relax.TensorType) and tensor.ty.shape]
     if any(graph.spec(user, LoopSteps) for tensor in graph.inputs() for user in graph.users(tensor)):
         return replace(site, tokens=4, varies="generation")  # a step of a loop sees one token of each sequence

@@ -9,7 +9,7 @@ from sparsec.schedules.cpu.attention.operands import Strided
 from sparsec.schedules.cpu.attention.products import chunk_width, scores_routine, values_routine
 from sparsec.schedules.cpu.attention.roundings import round_scores
 from sparsec.schedules.cpu.attention.softmax import cap_routine, exponentials_routine, mask_routine
-from sparsec.schedules.tir import Expr, Pointer, ceil_div, divide, either, invoke, let, loop, scratch, splat, when
+from sparsec.schedules.tir import Expr, Pointer, ceil_div, either, invoke, let, loop, scratch, splat, when
 
 _BLOCK_VALUES = 4096  # so many, with their weights, stay in the L1 cache while the register tiles pass over them
 
@@ -35,18 +35,16 @@ def attend_chunk(
     size, routine = spec.value.size, values_routine(spec.value.size, value.known_strides, cpu)
     with when(tile.keys < 1), loop(size) as feature:
         result[feature * chunk] = splat(0.0, chunk)
-    with tile.runs() as (first, length, before):
-        # Values that lie by feature are read in order as it is.
-        blocks = 1 if value.known_strides[0] == 1 else let(ceil_div(length, max(_BLOCK_VALUES // size, 16)))
-        with loop(blocks) as block:
-            start, end = (let(divide(length * (block + side), blocks)) for side in range(2))
+    longest = 0 if value.known_strides[0] == 1 else max(_BLOCK_VALUES // size, 16)  # by feature, they are read in order
+    with tile.runs() as (first, length, before), value.pieces(first, length, longest) as (where, done, keys):
+        start = let(before + done)
 
-            def multiply(by: Pointer) -> None:
-                weights = scores + (before + start) * width
-                invoke(routine, *value.at(first + start), weights, by, result, before + start, end - start, width)
+        def multiply(by: Pointer) -> None:
+            invoke(routine, *where, scores + start * width, by, result, start, keys, width)
 
-            last = ones if spec.grids.weights else factors
-            either(before + end < tile.keys, lambda: multiply(ones), lambda: multiply(last))
+        either(
+            start + keys < tile.keys, lambda: multiply(ones), lambda: multiply(ones if spec.grids.weights else factors)
+        )
     if spec.zero_nan:
         with loop(count) as lane, when(tirx.isnan(factors[lane])), loop(size) as feature:
             result[feature * chunk + lane] = splat(0.0, 1)
@@ -61,9 +59,9 @@ def _weigh(
     largest[0] = splat(float("-inf"), chunk)
     in_one_pass = not (spec.cap or grids.scores or grids.masked)
     routine = scores_routine(spec.key.size, spec.scale, key.known_strides, cpu)
-    with tile.runs() as (first, length, before):
-        added = (mask + before * chunk, tile.adds if in_one_pass else 0)
-        invoke(routine, *key.at(first), query, *added, scores + before * width, largest, length, width)
+    with tile.runs() as (first, length, before), key.pieces(first, length, 0) as (where, done, keys):
+        added = (mask + (before + done) * chunk, tile.adds if in_one_pass else 0)
+        invoke(routine, *where, query, *added, scores + (before + done) * width, largest, keys, width)
     if not in_one_pass:
         if spec.cap:
             invoke(cap_routine(spec.cap, cpu), scores, tile.keys * width)

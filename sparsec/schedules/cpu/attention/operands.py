@@ -36,15 +36,26 @@ class Strided:
     data: Pointer
     token_stride: Index
     feature_stride: Index
+    head: "Head | None" = None  # if it lies in token panels, each of which holds a piece
 
     @property
     def known_strides(self) -> tuple[int | None, int | None]:
         token, feature = (size if isinstance(size, int) else None for size in (self.token_stride, self.feature_stride))
         return token, feature
 
-    def at(self, token: Index) -> tuple[Pointer, Index, Index]:
-        """As a routine's arguments."""
-        return self.data + token * self.token_stride, self.token_stride, self.feature_stride
+    @contextmanager
+    def pieces(self, first: Index, count: Expr, longest: int) -> Iterator[tuple[list[Pointer | Index], Index, Expr]]:
+        """Cut these tokens into pieces with even strides: a routine's arguments, how many came before, their number."""
+        strides = (self.token_stride, self.feature_stride)
+        if self.head:
+            with self.head.runs(first, count) as (place, done, length):
+                yield [place, *strides], done, length
+        elif not longest:
+            yield [self.data + first * self.token_stride, *strides], 0, count
+        else:
+            with loop(blocks := let(ceil_div(count, longest))) as block:
+                start, end = (let(divide(count * (block + side), blocks)) for side in range(2))
+                yield [self.data + (first + start) * self.token_stride, *strides], start, let(end - start)
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class Head:
             return Strided(wide, self.where.size, 1)
         if is_read_in_place(self.where):
             return Strided(*self.row(0), 1)
+        if not self.where.rotated:
+            return Strided(self.tensor, 1, PANEL, self)
         stride = let((ceil_div(self.tokens, LINE) | index(1)) * LINE)  # an odd number of lines spreads over the cache
         staged = scratch(self.where.size * stride)
         self.gather(0, self.tokens, staged, stride)
@@ -82,7 +95,7 @@ class Head:
     def gather(self, first: Index, count: Expr, block: Pointer, stride: Index) -> None:
         size = self.where.size
         if self.where.layout == "panels":
-            with self._runs(first, count) as (place, done, length):
+            with self.runs(first, count) as (place, done, length):
                 invoke(_copy_routine(), place, PANEL, block + done, stride, size, length)
         else:
             invoke(transpose_routine(), *self.row(first), block, stride, count, size)
@@ -99,7 +112,7 @@ class Head:
 
     def scatter(self, first: Expr, count: Expr, block: Pointer, stride: Index) -> None:
         if self.where.layout == "panels":
-            with self._runs(first, count) as (place, done, length):
+            with self.runs(first, count) as (place, done, length):
                 invoke(_copy_routine(), block + done, stride, place, PANEL, self.where.size, length)
         else:
             invoke(transpose_routine(), block, stride, *self.row(first), self.where.size, count)
@@ -119,7 +132,7 @@ class Head:
         return self.sequence * self.tokens + self.offset + token
 
     @contextmanager
-    def _runs(self, first: Index, count: Expr) -> Iterator[tuple[Pointer, Expr, Expr]]:
+    def runs(self, first: Index, count: Expr) -> Iterator[tuple[Pointer, Expr, Expr]]:
         """For each panel that holds some of these tokens: where they start, how many came before, and their number."""
         begin = let(self._token(first))
         feature = self.where.start + self.number * self.where.step

@@ -1,0 +1,79 @@
+"""Where only some tokens are read, such as a classifier's first, compute the last layers for those alone."""
+
+import math
+
+import tvm
+from tvm import relax
+
+from sparsec import ir
+from sparsec.ops import Chain, Linear
+from sparsec.ops.quantised import FakeQuantise, IntegerLayer
+from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.shapes import features_of, only_regroups_tokens, reshaped, ungrouped
+
+_LONG = 1 << 31
+
+
+def pick_tokens_early() -> tvm.transform.Pass:
+    def rewrite(graph: Graph) -> None:
+        for var in graph:
+            if _picks_few(graph, var) and (steps := _steps_before(graph, var)):
+                _move_before(graph, var, steps)
+
+    return graph_pass("PickTokensEarly", rewrite)
+
+
+def _picks_few(graph: Graph, var: Var) -> bool:
+    """Whether it keeps a fixed number of entries of an axis of tokens, which has more."""
+    operator = graph.operator(var)
+    if operator not in ("take", "strided_slice") or not features_of(source := graph.arguments(var)[0]):
+        return False
+    picker, shape = graph.arguments(var)[1], ir.shape_of(source)
+    if operator == "take" and isinstance(picker.ty, relax.TensorType) and graph.attributes(var).axis is not None:
+        axis, kept = int(graph.attributes(var).axis) % len(shape), math.prod(ir.shape_of(picker))
+    elif operator == "strided_slice" and len(picker.fields) == 1:
+        axis = int(picker.fields[0]) % len(shape)
+        kept = ir.shape_of(var)[axis]
+    else:
+        return False
+    most = kept if isinstance(kept, int) else tvm.sym.Analyzer().const_int_bound(kept).max_value
+    return axis < len(shape) - 1 and 0 < most < (shape[axis] if isinstance(shape[axis], int) else _LONG)
+
+
+def _steps_before(graph: Graph, pick: Var) -> list[Var]:
+    """The layers, chains and views that nothing else needs, in order."""
+    steps: dict[Var, None] = {}
+    for var in list(graph)[::-1]:
+        if graph.users(var) and graph.is_read_only_by(var, [pick, *steps]) and _is_tokenwise(graph, var):
+            steps[var] = None
+    return list(steps)[::-1] if any(graph.spec(step, Linear) for step in steps) else []
+
+
+def _is_tokenwise(graph: Graph, var: Var) -> bool:
+    """A grid that is fitted when running depends on all the tokens."""
+    layer = graph.spec(var, IntegerLayer)
+    if rounding := layer.rounding if layer else graph.spec(var, FakeQuantise):
+        if not rounding.grid:
+            return False
+    if graph.spec(var, Linear) and graph.arguments(var)[0] in set(graph.inputs()):  # it may be a sparse matrix
+        return False
+    return bool(graph.spec(var, Linear) or graph.spec(var, Chain) or rounding) or only_regroups_tokens(graph, var)
+
+
+def _move_before(graph: Graph, pick: Var, steps: list[Var]) -> None:
+    call, (whole, *others) = graph.value(pick), graph.arguments(pick)
+    assert call is not None
+    picked: dict[relax.Expr, relax.Expr] = {}
+
+    def of_picked(tensor: relax.Expr) -> relax.Expr:
+        tensor = ungrouped(graph, tensor)
+        if tensor not in picked:
+            rows = reshaped(graph, tensor, [*ir.shape_of(whole)[:-1], ir.shape_of(tensor)[-1]], pick)
+            picked[tensor] = graph.emit(relax.Call(call.op, [rows, *others], call.attrs), pick)
+        return picked[tensor]
+
+    for step in steps:
+        if spec := graph.spec(step, object):
+            result = relax.TensorType([*ir.shape_of(pick)[:-1], ir.shape_of(step)[-1]], ir.dtype_of(step))
+            picked[step] = graph.emit(ir.call(spec, list(map(of_picked, graph.arguments(step))), result), pick)
+    graph.replace(pick, relax.op.reshape(of_picked(whole), ir.shape_of(pick)))
