@@ -15,6 +15,7 @@ from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.convolution.product import register_groups
 from sparsec.schedules.cpu.convolution.sizes import Depth, Sizes
 from sparsec.schedules.cpu.convolution.staging import MOST_SHUFFLED_STRIDE
+from sparsec.schedules.cpu.encodings.encoding import Encoding
 from sparsec.sparsity.pattern import Pattern
 
 CYCLES_PER_SECOND = 3.2e9
@@ -23,6 +24,7 @@ _WINOGRAD_OUTPUTS = ((2, 1), (4, 1), (2, 2), (4, 2), (4, 4))
 _FMA_LATENCY = 5  # on Zen 2; 4 on most others
 _L2_BYTES_PER_CYCLE = 24
 _TRANSFORM_CYCLES = 3  # for each vector of a term
+_CONVERTING_CYCLES, _WIDENING_CYCLES = 7, 4  # for each vector of a 16-bit type: of pixels, and of sums
 _EXPOSED = 0.3  # of the time to fetch from L2, what the arithmetic does not hide
 _MEMORY_BYTES_PER_CYCLE = 5
 
@@ -37,6 +39,8 @@ class Work:
     sizes: Sizes[int]
     depth: Depth[int]
     shifts: np.ndarray  # of the parts
+    encoding: Encoding
+    multiply: float  # cycles for one vector
 
     @property
     def batch(self) -> int:
@@ -69,13 +73,14 @@ def tree_seconds(format: Csf, size: int, work: Work, cpu: Cpu) -> float:
     tiling = format.tiling
     whole = tiling.strips == 1 and all(side >= extent for side, extent in zip(work.output, tiling.extent, strict=True))
     storing = (2 if tiling.tall else 1) if whole else 3 * tiling.strips
-    product = _product_cycles(format, work.pattern, work.groups, cpu)
-    return _seconds(format, tiling, product, 0, storing, size, work, cpu)
+    product = _product_cycles(format, work.pattern, work, cpu)
+    converting = tiling.channel_vectors * _CONVERTING_CYCLES * work.encoding.converts
+    return _seconds(format, tiling, product, converting, storing * (tiling.lanes // cpu.lanes), size, work, cpu)
 
 
 def winograd_seconds(format: Winograd, size: int, work: Work, cpu: Cpu) -> float:
     term, (down, across) = format.term, format.outputs
-    product = format.terms * _product_cycles(term, format.term_pattern(work.pattern), work.groups, cpu)
+    product = format.terms * _product_cycles(term, format.term_pattern(work.pattern), work, cpu)
     transform = format.terms * term.tiling.channel_vectors * _TRANSFORM_CYCLES
     storing = format.terms / down * _TRANSFORM_CYCLES + 3 * max(across, format.tiling.strips)
     return _seconds(format, format.staging, product, transform, storing, size, work, cpu)
@@ -97,7 +102,9 @@ def _seconds(
     """
     pattern, stride = work.pattern, tiling.window.strides[1]
     staging = transform + tiling.channel_vectors * (
-        tiling.strips * 1.5 * stride if stride <= MOST_SHUFFLED_STRIDE else 2 * tiling.lanes
+        max(tiling.strips, tiling.lanes // cpu.lanes) * 1.5 * stride
+        if stride <= MOST_SHUFFLED_STRIDE
+        else 2 * tiling.lanes
     )
     bands = work.groups * math.ceil(pattern.rows / work.groups / band_rows(format, cpu))
     part = product + bands * (work.inputs * staging + 100)
@@ -130,11 +137,11 @@ def _seen_parts(work: Work, tiling: Tiling) -> float:
     return max(float(seen.sum()), 1)
 
 
-def _product_cycles(format: Csf, pattern: Pattern, parts: int, cpu: Cpu) -> float:
-    """For one tile of pixels, and a weight whose rows are in this many separate parts."""
-    tiling, rows = format.tiling, format.row_multiple
-    vector_bytes, groups = 4 * tiling.lanes, [len(group) for group in register_groups(format, cpu)]
-    slices = parts * math.ceil(pattern.rows / parts / rows) * format.tiles(pattern.columns)
+def _product_cycles(format: Csf, pattern: Pattern, work: Work, cpu: Cpu) -> float:
+    """For one tile of pixels."""
+    tiling, rows, encoding = format.tiling, format.row_multiple, work.encoding
+    vector_bytes, groups = 4 * cpu.lanes, [len(group) for group in register_groups(format, encoding, cpu)]
+    slices = work.groups * math.ceil(pattern.rows / work.groups / rows) * format.tiles(pattern.columns)
     steps = format.entries(pattern) / format.height
     # Sorted lengths fall by about five deviations over a tile, and a slice pads its members to the longest.
     steps += (format.height - 1) / format.height * 2.5 * math.sqrt(steps / slices) * format.tiles(pattern.columns)
@@ -145,22 +152,23 @@ def _product_cycles(format: Csf, pattern: Pattern, parts: int, cpu: Cpu) -> floa
 
     def step_cycles(vectors: int) -> float:
         loads = format.height * (vectors + format.block + 0.5)
-        issue = max(rows * vectors / 2 * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.04)
+        issue = max(rows * vectors * work.multiply * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.04 * encoding.in_place)
         return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE * _EXPOSED
 
-    sums = slices * (rows * tiling.vectors * vector_bytes / _L2_BYTES_PER_CYCLE + 14 * len(groups))
+    keeping = 4 * tiling.lanes / _L2_BYTES_PER_CYCLE + _WIDENING_CYCLES * (not encoding.in_place)
+    sums = slices * (rows * tiling.vectors * keeping + 14 * len(groups))
     return steps * sum(map(step_cycles, groups)) + sums
 
 
 def tilings(work: Work, cpu: Cpu) -> Iterator[Tiling]:
     """For each number of pieces that an axis can be cut into, the tile that overlaps least."""
-    height, width = work.output
-    for vectors in _even_pieces(math.ceil(width / cpu.lanes)):
-        yield Tiling(work.window, cpu.lanes, vectors, tall=False)
+    (height, width), lanes = work.output, work.encoding.tokens(cpu)
+    for vectors in _even_pieces(math.ceil(width / lanes)):
+        yield Tiling(work.window, lanes, vectors, tall=False)
     heights = sorted({*_even_pieces(height), *(piece + piece % 2 for piece in _even_pieces(height))})
     for strips in (1, 2, 4) if height > 1 else ():
-        for vectors in heights if cpu.lanes // strips >= 4 else ():
-            yield Tiling(work.window, cpu.lanes, vectors, strips)
+        for vectors in heights if lanes // strips >= 4 else ():
+            yield Tiling(work.window, lanes, vectors, strips)
 
 
 def winograds(work: Work, cpu: Cpu) -> Iterator[Winograd]:
@@ -170,7 +178,7 @@ def winograds(work: Work, cpu: Cpu) -> Iterator[Winograd]:
         for strips, vectors in itertools.product((1, 2, 4), pieces):
             if cpu.lanes // strips >= 4 and vectors * outputs[0] <= _MOST_VECTORS + 2:
                 format = Winograd(Tiling(work.window, cpu.lanes, vectors * outputs[0], strips), 1, 1, outputs)
-                for channels in channel_tiles(format.term.tiling, work.inputs, cpu):
+                for channels in channel_tiles(format.term.tiling, work, cpu):
                     yield replace(format, channels=channels)
 
 
@@ -179,8 +187,9 @@ def _even_pieces(size: int) -> list[int]:
     return [piece for piece in sizes if piece > 2 or piece == 1 or size < 8]
 
 
-def channel_tiles(tiling: Tiling, inputs: int, cpu: Cpu) -> list[int]:
-    """Equal tiles that about fill the L1 cache, or that give some of it up for longer rows."""
-    channel_bytes = tiling.channel_vectors * tiling.lanes * 4
-    limits = (max(int(share * cpu.l1_bytes) // channel_bytes, 1) for share in (0.8, 1.1, 1.6, 3))
-    return sorted({math.ceil(inputs / math.ceil(inputs / most)) for most in limits})
+def channel_tiles(tiling: Tiling, work: Work, cpu: Cpu) -> list[int]:
+    """Equal tiles that about fill the L1 cache, or give some of it up for longer rows, and are accurate enough."""
+    channel_bytes, inputs = tiling.channel_vectors * cpu.lanes * 4, work.inputs
+    accurate = work.encoding.longest_tile(work.pattern.live_density) / tiling.window.taps
+    limits = (min(max(int(share * cpu.l1_bytes) // channel_bytes, 1), accurate) for share in (0.8, 1.1, 1.6, 3))
+    return sorted({math.ceil(inputs / math.ceil(inputs / int(most))) for most in limits if most >= 1})

@@ -4,6 +4,7 @@ from functools import partial
 
 from sparsec.backend.generator import CpuGenerator
 from sparsec.costs.cost_model import prices
+from sparsec.formats.words import Word
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
@@ -47,6 +48,7 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         UnfoldedConvolution(cpu),
         DepthwiseConvolution(cpu),
         TiledConvolution(cpu),
+        *(TiledConvolution(cpu, encoding) for encoding in encodings_of(cpu) if encoding.word == Word(1, "int16")),
         DirectConvolution(cpu),
     )
 

@@ -49,8 +49,16 @@ class Csf(Format):
             return "16-bit offsets cannot span the inputs of one tile of pixels"
         return None
 
+    @property
+    def tile(self) -> int:
+        """In columns of the weight."""
+        return self.channels * self.tiling.window.taps
+
     def tiles(self, columns: int) -> int:
-        return math.ceil(columns / (self.channels * self.tiling.window.taps))
+        return math.ceil(columns / self.tile)
+
+    def values(self, pattern: Pattern) -> float:
+        return self.entries(pattern) * self.block
 
     def entries(self, pattern: Pattern) -> float:
         """Without the padding of short members."""

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -25,7 +25,8 @@ from sparsec.ir import Size
 from sparsec.methods.cpu.integer_convolution import multiplies_integers
 from sparsec.methods.method import Method
 from sparsec.offers import Offer
-from sparsec.ops import Convolution
+from sparsec.ops import Convolution, Layer
+from sparsec.ops.quantised import IntegerLayer
 from sparsec.options import Options
 from sparsec.passes.geometry import Geometry, convolution_geometry, leading_pads
 from sparsec.passes.graph import Var
@@ -35,6 +36,8 @@ from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.convolution.convolution import convolution_kernel
 from sparsec.schedules.cpu.convolution.direct import direct_kernel
 from sparsec.schedules.cpu.convolution.stencil import Stencil, can_slide, stencil_kernel
+from sparsec.schedules.cpu.encodings.encoded import Encoded
+from sparsec.schedules.cpu.encodings.encoding import Encoding, Float32
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -44,6 +47,7 @@ _OFFERS_OF_A_KIND = 4  # the tuner may measure them
 _TILES_TO_BALANCE = 8  # with so many for each thread, one more or less does not matter
 _USUAL_TAPS = 64  # a larger window may be better staged row by row
 _LONGEST_ROW = 4096  # taps that 16-bit offsets can always span
+_WIDEST_LOAD = 64  # pixels that one vector is picked from
 _DENSE_BLOCKS = (2, 3, 4, 6)
 _SPARSE_BLOCKS = (2, 4, 8)
 
@@ -101,36 +105,47 @@ class DirectConvolution(_OnImages):
         return direct_kernel(layer.window, layer.strides, layer.dilations, steps), [*sizes, x, weight]
 
 
+@dataclass(frozen=True)
 class TiledConvolution(_OnImages):
+    encoding: Encoding = field(default_factory=Float32)  # whose words are single weights
+
     def takes(self, site: Site) -> bool:
-        return super().takes(site) and _geometry(site).rank <= 3 and not _is_stencil(site)
+        if not super().takes(site) or _geometry(site).rank > 3 or _is_stencil(site):
+            return False
+        if not self.encoding.converts:
+            return True
+        shuffled = _geometry(site).window.strides[1] * self.encoding.tokens(self.cpu) <= _WIDEST_LOAD
+        exact = isinstance(site.layer, IntegerLayer) or not site.layer.weight.is_finite
+        return self.encoding.bits >= site.options.precision and shuffled and not exact
 
     def offers(self, site: Site) -> list[Offer]:
         kinds: dict[object, list[Offer]] = defaultdict(list)
-        for offer in (offer for work in _works(site) for offer in self._offers(site, work)):
+        for offer in (offer for work in _works(site, self.encoding) for offer in self._offers(site, work)):
             kinds[offer.format.name, offer.remark].append(offer)
         return [offer for own in kinds.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_OF_A_KIND]]
 
     def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
-        geometry = convolution_geometry(layer, x, y)
+        geometry, stored = convolution_geometry(layer, x, y), self._stored(layer)
+        encoded, format = format, format.format if self.encoding.converts else format
         tiles = costs.tile_count(format, geometry.usual_batch, geometry.usual_output)
         edges = self._band_edges(layer, format, tiles, thread_count(options.threads))
         shifts = geometry.shifts(format.tiling.window)
-        bands = pack_bands(format, _by_parts(layer.weight, geometry, format), edges, layer.stored)
+        bands = pack_bands(encoded, _by_parts(layer.weight, geometry, format), edges, stored)
         counts, tables = (layer.groups, len(edges) - 1, len(shifts)), (shifts, bands.table, bands.data)
         arguments = [*geometry.sizes, *geometry.depth, *counts, x, *map(ir.constant, tables)]
-        return convolution_kernel(format, layer.stored, steps, self.cpu), arguments
+        return convolution_kernel(format, self.encoding, stored, steps, self.cpu), arguments
 
     def _offers(self, site: Site, work: costs.Work) -> Iterator[Offer]:
-        pattern, parts, spared = work.pattern, len(work.shifts), 4 - VALUE_BYTES[site.layer.stored]
+        pattern, parts, spared = work.pattern, len(work.shifts), 4 - VALUE_BYTES[self._stored(site.layer)]
         for tiling in costs.tilings(work, self.cpu):
-            for format in self._trees(site, tiling, work.inputs):
-                size = parts * (format.bytes(pattern) - round(format.entries(pattern) * format.block * spared))
+            for tree in self._trees(site, tiling, work):
+                format = Encoded(tree, self.encoding) if self.encoding.converts else tree
+                size = parts * (format.bytes(pattern) - round(format.values(pattern) * spared))
                 refusal = format.refusal(pattern)
-                seconds = math.inf if refusal else costs.tree_seconds(format, size, work, self.cpu)
+                seconds = math.inf if refusal else costs.tree_seconds(tree, size, work, self.cpu)
                 yield Offer(self, format, seconds, size, refusal)
         # The transformed filters would not be exact in a narrower type.
-        for plain in costs.winograds(work, self.cpu) if not spared else ():
+        for plain in costs.winograds(work, self.cpu) if not spared and not self.encoding.converts else ():
             for winograd in (replace(plain, block=block) for block in _DENSE_BLOCKS):
                 size, refusal = parts * winograd.bytes(pattern), winograd.refusal(pattern)
                 seconds = math.inf if refusal else costs.winograd_seconds(winograd, size, work, self.cpu)
@@ -138,16 +153,19 @@ class TiledConvolution(_OnImages):
                 remark = f"Winograd's method saves {1 - share:.0%} of the products"
                 yield Offer(self, winograd, seconds, size, refusal, remark=remark)
 
-    def _trees(self, site: Site, tiling: Tiling, inputs: int) -> Iterator[Csf]:
-        for channels in costs.channel_tiles(tiling, inputs, self.cpu):
+    def _trees(self, site: Site, tiling: Tiling, work: costs.Work) -> Iterator[Csf]:
+        for channels in costs.channel_tiles(tiling, work, self.cpu):
             plain = Csf(tiling, channels, family="sell" if site.asked == "sell" else "csf")
             yield from (replace(plain, height=rows) for rows in (1, 2) if rows * tiling.vectors < self.cpu.registers)
             blocked = [replace(plain, block=block, family="bsr") for block in _SPARSE_BLOCKS]
             asked = any(site.asked in format.spellings for format in blocked)
             yield from (format for format in blocked if asked or _has_blocks(site.pattern, format.block))
             yield from (replace(plain, block=block, family="dense") for block in _DENSE_BLOCKS)
-        if site.asked == "csr":
-            yield Csf(tiling, inputs, family="csr")
+        if site.asked == "csr" and not self.encoding.converts:
+            yield Csf(tiling, work.inputs, family="csr")
+
+    def _stored(self, layer: Layer) -> str:
+        return "float32" if self.encoding.converts else layer.stored
 
     def _band_edges(self, layer: Convolution, format: Any, tiles: int, workers: int) -> list[int]:
         """No band crosses a group. Each stages the pixels again, so there are several only where threads need them."""
@@ -165,11 +183,11 @@ def _geometry(site: Site) -> Geometry:
     return site.geometry
 
 
-def _works(site: Site) -> Iterator[costs.Work]:
+def _works(site: Site, encoding: Encoding) -> Iterator[costs.Work]:
     """The window's planes are its parts. Rows or single taps may be too, so that those in the padding are skipped."""
     geometry, layer, pattern = _geometry(site), site.layer, site.pattern
     assert isinstance(layer, Convolution)
-    window = geometry.window
+    window, multiply = geometry.window, site.prices[encoding.instruction] / site.prices["multiply"] / 2
     dilated, sizes = max(window.dilations) > 1, [window.size]
     sizes += [(1, window.size[1])] * (dilated or window.taps > _USUAL_TAPS)
     sizes += [(1, 1)] * (dilated or window.size[1] > _LONGEST_ROW)
@@ -177,7 +195,16 @@ def _works(site: Site) -> Iterator[costs.Work]:
         part = replace(window, size=size)
         shifts = geometry.shifts(part)
         shares = {name: getattr(pattern, name) // len(shifts) for name in ("columns", "nonzeros", "empty_columns")}
-        yield costs.Work(replace(pattern, **shares), part, layer.groups, geometry.usual, geometry.usual_depth, shifts)
+        yield costs.Work(
+            replace(pattern, **shares),
+            part,
+            layer.groups,
+            geometry.usual,
+            geometry.usual_depth,
+            shifts,
+            encoding,
+            multiply,
+        )
 
 
 def _by_parts(weight: Matrix, geometry: Geometry, format: Csf | Winograd) -> Matrix:

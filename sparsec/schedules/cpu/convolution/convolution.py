@@ -10,11 +10,13 @@ from sparsec.epilogues.sequence import Steps
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.winograd import Winograd
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.convolution.narrowing import narrowing_routine, shares_scales
 from sparsec.schedules.cpu.convolution.product import product_routine
 from sparsec.schedules.cpu.convolution.results import Results
 from sparsec.schedules.cpu.convolution.sizes import declare_depth, declare_sizes
 from sparsec.schedules.cpu.convolution.tiles import Tile, Tiles, Upcoming
 from sparsec.schedules.cpu.convolution.winograd import input_routine, output_routine
+from sparsec.schedules.cpu.encodings.encoding import Encoding
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
     Expr,
@@ -39,16 +41,20 @@ from sparsec.schedules.tir import (
 )
 
 _TRANSFORMED_TOGETHER = 8  # channels, which stay in the L1 cache between staging and transform
-_TABLE_WIDTH = 6  # first row, rows, and the four arrays
 
 
 class _Band:
     """Some output channels of one group, whose tiles of input channels are multiplied in the order of storage."""
 
-    def __init__(self, format: Csf, stored: str, line: Pointer, packed: Pointer, cpu: Cpu) -> None:
-        self._format, self._stored, self._cpu = format, stored, cpu
+    def __init__(
+        self, format: Csf, encoding: Encoding, stored: str, table: Pointer, number: Expr, packed: Pointer, cpu: Cpu
+    ) -> None:
+        self._format, self.encoding, self._stored, self.cpu = format, encoding, stored, cpu
+        width = 6 + encoding.converts  # the first row, the rows, the encoding's table and the format's four arrays
+        line = table + let(number * width)
         self.row, self.rows = let(line[0]), let(line[1])
-        self._arrays = [packed + let(line[at]) for at in range(2, _TABLE_WIDTH)]
+        self._table, *self._arrays = (packed + let(line[at]) for at in range(width - 5, width))
+        self.scales = scratch(format.tiling.vectors * format.tiling.lanes)
         self._slices = let(ceil_div(self.rows, format.row_multiple))
         self._cursor = scratch(2, "int64")
         self._cursor[0] = self._cursor[1] = index(0)
@@ -64,9 +70,12 @@ class _Band:
         results: Results,
     ) -> None:
         """The next tile of channels, times these pixels, which follow the line of zeros."""
-        routine = product_routine(self._format, self._stored, results.steps, self._cpu)
-        state = staged + -self._format.tiling.vectors * self._format.tiling.lanes, sums, self._cursor, self._slices
-        invoke(routine, *state, adding, finishing, step, *upcoming, *self._arrays, *results.arguments)
+        routine = product_routine(self._format, self.encoding, self._stored, results.steps, self.cpu)
+        state = staged + -self._format.tiling.vectors * self.cpu.lanes, sums, self._cursor, self._slices
+        table = self._table + divide(self._cursor[1], self._slices) * self.rows * (4 * self.encoding.record)
+        invoke(
+            routine, *state, adding, finishing, step, *upcoming, table, self.scales, *self._arrays, *results.arguments
+        )
 
     def skip(self, tiles: Expr) -> None:
         """Pass over so many tiles of channels."""
@@ -112,12 +121,15 @@ class _Task:
 
 
 @cache
-def convolution_kernel(format: Csf | Winograd, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+def convolution_kernel(
+    format: Csf | Winograd, encoding: Encoding, stored: str, steps: Steps, cpu: Cpu
+) -> tirx.PrimFunc:
     """(*sizes, *depth, groups, bands, parts, x, shifts, band table, packed data, the steps' constants, *operands, y).
 
     The layer's window is so many parts of the format's, each at its shift. The weight holds one after another.
     """
-    with function(f"{format.name}_convolution", (format, stored, steps, cpu)) as f:
+    name = f"{format.name}_{encoding.name}" if encoding.converts else format.name
+    with function(f"{name}_convolution", (format, encoding, stored, steps, cpu)) as f:
         sizes, depth = declare_sizes(f), declare_depth(f)
         groups, bands, parts = map(f.integer, ("groups", "bands", "parts"))
         x, shifts = f.pointer("x"), f.pointer("shifts", "int64")
@@ -127,8 +139,8 @@ def convolution_kernel(format: Csf | Winograd, stored: str, steps: Steps, cpu: C
         tiles, inputs = Tiles(tiling, sizes, depth, spread), let(divide(sizes.channels, groups))
         # Neighbouring tasks share a band, so that its weights stay in the L2 cache.
         with parallel(bands * tiles.count) as task:
-            line, tile = table + let(divide(task, tiles.count) * _TABLE_WIDTH), tiles.tile(remainder(task, tiles.count))
-            band = _Band(format if isinstance(format, Csf) else format.term, stored, line, packed, cpu)
+            tree, tile = format if isinstance(format, Csf) else format.term, tiles.tile(remainder(task, tiles.count))
+            band = _Band(tree, encoding, stored, table, divide(task, tiles.count), packed, cpu)
             source = x + let(divide(band.row * groups, sizes.outputs) * inputs * tile.pitch)
             if isinstance(format, Csf):
                 _convolve(format, _Task(tile, band, source, inputs, shifts, parts), results)
@@ -139,16 +151,22 @@ def convolution_kernel(format: Csf | Winograd, stored: str, steps: Steps, cpu: C
 
 def _convolve(format: Csf, task: _Task, results: Results) -> None:
     tile, band, tiling = task.tile, task.band, format.tiling
-    line = tiling.vectors * tiling.lanes
-    sums, staged = scratch(band.rows * line), scratch(tiling.staged_vectors(format.channels) * tiling.lanes) + line
-    for at in range(-line, 0, tiling.lanes):
-        staged[at] = splat(0.0, tiling.lanes)
-    whole, placed = let(tile.is_whole), tile.placed(results, band.row)
+    lanes, encoding, line = band.cpu.lanes, band.encoding, tiling.vectors * band.cpu.lanes
+    sums = scratch(band.rows * tiling.vectors * tiling.lanes)
+    ready = scratch(tiling.staged_vectors(format.channels) * lanes, "int32" if encoding.converts else "float32") + line
+    for at in range(-line, 0, lanes):
+        ready[at] = splat(tirx.const(0, ready.buffer.dtype), lanes)
+    staged = scratch(format.channels * tiling.channel_vectors * tiling.lanes) if encoding.converts else ready
+    # Rows that share a scale are rounded otherwise in the next tile, so those that it holds too need `finish`.
+    alone = tile.strips[0].overlap == 0 if encoding.converts and shares_scales(tiling) else True
+    whole, placed = let(tirx.And(tile.is_whole, alone)), tile.placed(results, band.row)
 
     def multiply(shift: Pointer, done: Expr, count: Expr, adding: Expr, last: Expr) -> None:
         tile.stage(task.x, shift, done, count, staged)
+        if encoding.converts:
+            invoke(narrowing_routine(tiling, encoding, band.cpu), staged, ready, band.scales, count)
         upcoming = tile.upcoming(task.x, shift, done + count, task.inputs, format.channels)
-        band.multiply(staged, sums, adding, tirx.And(whole, last), tile.step, upcoming, placed)
+        band.multiply(ready, sums, adding, tirx.And(whole, last), tile.step, upcoming, placed)
 
     task.each_tile(format.channels, 1, multiply)
     with when(tirx.Not(whole)):
