@@ -4,11 +4,12 @@ PYTEST_FLAGS ?=
 export ORT_DISABLE_TELEMETRY ?= 1
 DEV := .venv/bin
 ML := .venv-ml/bin
+LOWEST := .venv-lowest/bin
 DEMO := .venv-demo/bin
 
 PYTEST := -m pytest -q -rs -n auto --dist worksteal $(PYTEST_FLAGS)
 
-.PHONY: demo test test-ml lint setup setup-ml clean
+.PHONY: demo test test-ml test-lowest lint setup setup-ml setup-lowest clean
 
 demo: $(DEMO)/.installed
 	$(DEMO)/python models/digits/demo.py
@@ -19,6 +20,9 @@ test: setup
 test-ml: setup-ml
 	PATH="$(CURDIR)/$(ML):$(CURDIR)/$(DEV):$$PATH" OMP_NUM_THREADS=1 $(ML)/python $(PYTEST) -m ml
 
+test-lowest: setup-lowest
+	$(LOWEST)/python $(PYTEST) tests/cli tests/runtime/test_session.py -m "not ml"
+
 lint: setup
 	$(DEV)/ruff check
 	$(DEV)/ruff format --check
@@ -27,10 +31,12 @@ lint: setup
 
 setup: $(DEV)/.installed
 
-setup-ml: $(ML)/.installed
+setup-ml: $(ML)/.installed .venv-ml/optimum
+
+setup-lowest: $(LOWEST)/.installed
 
 clean:
-	rm -rf .venv .venv-demo .venv-ml build *.egg-info
+	rm -rf .venv .venv-demo .venv-ml .venv-lowest .venv-onnxruntime build *.egg-info
 
 $(DEV)/.installed: EXTRA := dev
 $(DEMO)/.installed: EXTRA := demo
@@ -40,10 +46,22 @@ $(DEMO)/.installed: EXTRA := demo
 	$*/bin/python -m pip install --quiet --editable ".[$(EXTRA)]"
 	touch $@
 
-# PyTorch stays out of .venv, where TVM would import it into every process. This environment borrows the rest from there.
+# These two borrow from .venv all that they do not install. PyTorch stays out of that, or TVM would import it everywhere.
 SITE := -c 'import site; print(site.getsitepackages()[0])'
-$(ML)/.installed: .ci/ml-requirements.txt $(DEV)/.installed
-	$(PYTHON) -m venv --without-pip .venv-ml
-	echo "import site; site.addsitedir('$$($(DEV)/python $(SITE))')" > "$$($(ML)/python $(SITE))/dev.pth"
-	$(ML)/python -m pip install --quiet --no-compile --requirement $<
+define borrowing
+	$(PYTHON) -m venv --without-pip $(dir $(@D))
+	echo "import site; site.addsitedir('$$($(DEV)/python $(SITE))')" > "$$($(@D)/python $(SITE))/dev.pth"
+	$(@D)/python -m pip install --quiet --no-compile --no-warn-conflicts $(1)
 	touch $@
+endef
+
+$(ML)/.installed: .ci/ml-requirements.txt $(DEV)/.installed
+	$(call borrowing,--requirement $<)
+
+$(LOWEST)/.installed: .ci/lowest.py $(DEV)/.installed
+	$(call borrowing,$$($(DEV)/python $<))
+
+# optimum needs an older transformers, so its recipe runs with this folder first on the path.
+.venv-ml/optimum: .ci/optimum-requirements.txt $(ML)/.installed
+	rm -rf $@
+	$(ML)/python -m pip install --quiet --no-compile --no-deps --target $@ --requirement $<

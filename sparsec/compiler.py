@@ -154,7 +154,7 @@ def build(*plans: Plan) -> Module:
     inputs = [replace(port, sparse=port.name in options.sparse_inputs) for port in inputs]
     outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
     decoder = _decoder(plans[0], inputs, outputs)
-    signature = backend.Signature(inputs, outputs, fed, general.defaults, general.refusals)
+    signature = backend.Signature(inputs, outputs, fed, general.defaults, general.refusals, source.metadata)
     variants = (replace(_lower(planned, decoder), general=_lower_general(planned, general)) for planned in plans)
     with blaming("generating code"):
         return backend.build_variants(variants, signature, options.threads, options.weights, options.precision)

@@ -76,7 +76,11 @@ def build_variants(
     manifest = Manifest(lowered.generator.name, inputs, outputs, tuple(built), digests, narrowed_weights, versions)
     feedable = signature.overridable if all(variant.programs > 1 for variant in built) else ()
     manifest = replace(
-        manifest, overridable=tuple(feedable), not_overridable=dict(signature.refusals), precision=precision
+        manifest,
+        overridable=tuple(feedable),
+        not_overridable=dict(signature.refusals),
+        precision=precision,
+        metadata=signature.metadata,
     )
     return Module(storage.Stored(manifest, contents), threads)
 

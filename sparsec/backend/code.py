@@ -50,7 +50,7 @@ class Code:
         self.add(tirx.Evaluate(extern(name, *arguments)))
 
     def when(self, condition: Expr, *actions: Expr) -> None:
-        self.add(tirx.IfThenElse(condition, _sequence([tirx.Evaluate(action) for action in actions]), None))
+        self.add(tirx.IfThenElse(condition, sequence([tirx.Evaluate(action) for action in actions]), None))
 
     def refuse(self, condition: Expr, message: str, notes: Sequence[tuple[str, Size]], ending: str) -> None:
         """If the condition holds, fail with the message, each note's words and number, and the ending."""
@@ -60,7 +60,7 @@ class Code:
                 for at, (words, number) in enumerate(notes, 1)
             ]
             self.when(tirx.NE(extern("sparsec_refuse", _text(message)), index(0)), *explanations)
-        self.add(tirx.IfThenElse(condition, _sequence(refusal), None))
+        self.add(tirx.IfThenElse(condition, sequence(refusal), None))
 
     @contextmanager
     def block(self) -> Iterator[list[Statement]]:
@@ -70,10 +70,10 @@ class Code:
         self._statements = outer
 
     def either(self, condition: Expr, then: list[Statement], otherwise: list[Statement]) -> None:
-        self.add(lambda: tirx.IfThenElse(condition, _sequence(then), _sequence(otherwise)))
+        self.add(lambda: tirx.IfThenElse(condition, sequence(then), sequence(otherwise)))
 
     def repeat(self, condition: Expr, statements: list[Statement]) -> None:
-        self.add(lambda: tirx.While(condition, _sequence(statements)))
+        self.add(lambda: tirx.While(condition, sequence(statements)))
 
     def end_program(self) -> None:
         self._programs.append(self._statements)
@@ -89,7 +89,7 @@ class Code:
                 parts[name := f"sparsec_part_{len(parts)}"] = statements[start : start + _STATEMENTS_A_FUNCTION]
                 calls.append(tirx.Evaluate(extern(name, self._address, result="int32")))
             if len(self._programs) > 1:
-                attempt = tirx.IfThenElse(tirx.NE(extern("sparsec_attempt", number), index(0)), _sequence(calls), None)
+                attempt = tirx.IfThenElse(tirx.NE(extern("sparsec_attempt", number), index(0)), sequence(calls), None)
                 calls = [tirx.IfThenElse(may_retry, attempt, None) if number else attempt]
             main += calls
         bodies = {
@@ -101,12 +101,12 @@ class Code:
 
     def _function(self, name: str, statements: Sequence[Statement]) -> tirx.PrimFunc:
         declaration = tirx.DeclBuffer(self._buffer, data=self._address)
-        body = _sequence([declaration, *statements, tirx.Return(tirx.const(0, "int32"))])
+        body = sequence([declaration, *statements, tirx.Return(tirx.const(0, "int32"))])
         function = tirx.PrimFunc([self._address], body, tvm.ir.PrimType("int32"))
         return function.with_attrs({"global_symbol": name, "calling_conv": 0})
 
 
-def _sequence(statements: Sequence[Statement]) -> tirx.Stmt:
+def sequence(statements: Sequence[Statement]) -> tirx.Stmt:
     ready = [statement if isinstance(statement, tirx.Stmt) else statement() for statement in statements]
     if len(ready) > 1:
         return tirx.SeqStmt(ready)

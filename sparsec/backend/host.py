@@ -23,7 +23,7 @@ from sparsec.ir import Size
 from sparsec.ops.cache import InPlace, Prefix, Room, Wanted
 from sparsec.ops.loops import Loop, LoopEnd, LoopSteps, LoopValue
 from sparsec.ops.sizes import Computed, Draw
-from sparsec.runtime.manifest import Kernel, Port
+from sparsec.runtime.manifest import Kernel, Metadata, Port
 from sparsec.schedules.tir import Expr, index
 
 
@@ -42,6 +42,7 @@ class Signature:
     overridable: Sequence[Port] = ()  # a general program takes these after the inputs
     defaults: Mapping[str, np.ndarray] = field(default_factory=dict)  # of those
     refusals: Mapping[str, str] = field(default_factory=dict)  # why the file's other initializers cannot be fed
+    metadata: Metadata = field(default_factory=Metadata)
 
 
 def translate(
@@ -135,8 +136,7 @@ class _Translator:
         self._values[parameter] = replace(given, address=placed, lent=lent)
 
     def _deliver(self, tensor: Tensor, output: int, words: list[Expr]) -> None:
-        if tensor.storage and tensor.storage.output is None:
-            tensor.storage.output = output
+        self._tensors.write_into(tensor, output, words)
         for cell, size in itertools.zip_longest(words[2:], tensor.shape, fillvalue=-1):
             self._code.add(self._code.store(cell, size))
         code, size = self._code, self._tensors.bytes_of(tensor)

@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sparsec.ir import Size
+from sparsec.schedules.tir import Expr
+
 
 @dataclass(eq=False)
 class Storage:
@@ -14,6 +17,9 @@ class Storage:
     typical_bytes: int  # with a guess for each dynamic size; a slot grows to the true size at run time
     slot: int = -1
     output: int | None = None  # the caller's output that it is written straight into
+    reply: tuple[Expr, ...] = ()  # the cells of that output, if its sizes are known before it is written
+    sizes: tuple[Size, ...] = ()  # those, as the reply has them
+    allocated: int | None = None  # the number of cells when it was allocated, if that happens in one place
 
 
 def assign_slots(storages: Sequence[Storage]) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from sparsec.backend.code import Code, extern
+from sparsec.backend.code import Code, extern, sequence
 from sparsec.backend.memory import Storage, assign_slots
 from sparsec.backend.sizes import Sizes
 from sparsec.errors import UnsupportedError
@@ -40,7 +40,9 @@ class Tensors:
         self.step = 0  # tensors that are used in one step never share memory
 
     def allocate(self, shape: tuple[Size, ...], item_bytes: int) -> Tensor:
-        tensor = Tensor(self._code.new_cell(), shape, item_bytes, self._storage(shape, item_bytes))
+        storage = self._storage(shape, item_bytes)
+        storage.allocated = self._code.cells
+        tensor = Tensor(self._code.new_cell(), shape, item_bytes, storage)
         self._reserve(tensor, self.bytes_of(tensor))
         return tensor
 
@@ -76,6 +78,16 @@ class Tensors:
         self.copy(tensor, copy)
         self.step += 1
         return copy
+
+    def write_into(self, tensor: Tensor, output: int, reply: Sequence[Expr]) -> None:
+        """Let its kernel write the caller's output, unless it has no kernel or that writes another already."""
+        storage = tensor.storage
+        if not storage or storage.output is not None:
+            return
+        storage.output = output
+        cells = [self._code.cell_of(size) for size in tensor.shape if not isinstance(size, int)]
+        if storage.allocated and max(cells, default=0) < storage.allocated and tensor.room is None:
+            storage.reply, storage.sizes = tuple(reply), (*tensor.shape, *[-1] * (len(reply) - 2 - len(tensor.shape)))
 
     def use(self, tensor: Tensor) -> Expr:
         """Its address. It lives at least until the end of this step."""
@@ -117,9 +129,14 @@ class Tensors:
 
     def _reserve(self, tensor: Tensor, size: Size) -> None:
         def statement() -> tirx.Stmt:
-            assert tensor.storage
-            if tensor.storage.output is None:
-                return self._code.store(tensor.address, extern("sparsec_reserve", tensor.storage.slot, size))
-            return self._code.store(tensor.address, extern("sparsec_output", tensor.storage.output, size))
+            storage, code = tensor.storage, self._code
+            assert storage
+            if storage.output is None:
+                return code.store(tensor.address, extern("sparsec_reserve", storage.slot, size))
+            if not storage.reply:
+                return code.store(tensor.address, extern("sparsec_output", storage.output, size))
+            sizes = list(map(code.store, storage.reply[2:], storage.sizes))
+            reserve = extern("sparsec_sized_output", storage.output, code.cell_of(storage.reply[0]), size)
+            return sequence([*sizes, code.store(tensor.address, reserve)])
 
         self._code.add(statement)

@@ -104,6 +104,19 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Metadata:
+    """What the ONNX file says of itself, under the names of onnxruntime's ModelMetadata."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom_metadata_map: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Digest:
     bytes: int
     sha256: str
@@ -122,6 +135,7 @@ class Manifest:
     overridable: tuple[Port, ...] = ()  # the initializers that a caller may feed
     not_overridable: Mapping[str, str] = field(default_factory=dict)  # why each other one of the file's cannot be fed
     precision: int = 32  # the option
+    metadata: Metadata = field(default_factory=Metadata)
 
     def encode(self) -> bytes:
         document = {"format_version": FORMAT_VERSION, "checksum": _BLANK_CHECKSUM, **asdict(self)}
@@ -156,6 +170,7 @@ def _manifest(document: dict[str, Any]) -> Manifest:
         inputs=tuple(_record(Port, port, shape=port["shape"]) for port in document["inputs"]),
         outputs=tuple(_record(Port, port, shape=port["shape"]) for port in document["outputs"]),
         overridable=tuple(_record(Port, port, shape=port["shape"]) for port in document.get("overridable", ())),
+        metadata=_record(Metadata, document.get("metadata", {})),
         variants=tuple(_variant(variant) for variant in document["variants"]),
         files={name: _record(Digest, digest) for name, digest in document["files"].items()},
     )

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from sparsec.errors import InputError, ModuleError, OptionError
 from sparsec.runtime import device, storage, tensors
 from sparsec.runtime.decoder import find_decoder
 from sparsec.runtime.library import ON_DEVICE, ON_HOST, Lent, Library, choose_variant, refusal
-from sparsec.runtime.manifest import MANIFEST, Decoder, Layer, Padding, Port
+from sparsec.runtime.manifest import MANIFEST, Decoder, Layer, Metadata, Padding, Port
 from sparsec.runtime.outputs import as_output
 from sparsec.runtime.sparse import as_sparse_input
 
@@ -88,16 +88,27 @@ class Module:
     def get_outputs(self) -> list[Port]:
         return [replace(port, shape=list(port.shape)) for port in self._outputs]
 
+    def get_modelmeta(self) -> Metadata:
+        metadata = self._stored.manifest.metadata
+        return replace(metadata, custom_metadata_map=dict(metadata.custom_metadata_map))
+
+    def get_providers(self) -> list[str]:
+        """Under onnxruntime's names, by which callers tell where to put the inputs."""
+        return [*["CUDAExecutionProvider"] * (self.target == "cuda"), "CPUExecutionProvider"]
+
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any] | None = None,
         run_options: object = None,
     ) -> list[np.ndarray]:
         """The named outputs, or all of them, as arrays that the caller owns. `run_options` is ignored."""
-        if input_feed is None or not (output_names is None or isinstance(output_names, list | tuple)):
+        listed = output_names is None or (
+            isinstance(output_names, Iterable) and not isinstance(output_names, str | bytes)
+        )
+        if input_feed is None or not listed:
             raise InputError("run takes a list of output names, or None, and then a dict of inputs")
-        if not output_names:
+        if output_names is None or not (output_names := list(output_names)):
             return self._call(input_feed, None)
         if unknown := [name for name in output_names if not isinstance(name, str) or name not in self._positions]:
             raise tensors.unknown_name("output", unknown[0], self._positions)
@@ -130,7 +141,7 @@ class Module:
         if standalone:
             from sparsec.runtime.standalone import standalone_files
 
-            extras = standalone_files(self._variant.triple)
+            extras = standalone_files(self._stored.manifest, self._variant.triple)
         storage.write(self._stored, folder, extras)
 
     def __reduce__(self) -> tuple[Callable[..., "Module"], tuple[Any, ...]]:

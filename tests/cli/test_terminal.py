@@ -33,6 +33,8 @@ def test_a_name_is_neither_markup_nor_an_escape(cli):
 def test_a_terminal_gets_styles_unless_no_color_is_set(monkeypatch, capsys, no_color):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("NO_COLOR", "1" * no_color)
+    monkeypatch.setenv("NO_COLOR", "1")
+    if not no_color:
+        monkeypatch.delenv("NO_COLOR")
     terminal.table(["layer"], [["up"]])
     assert ("\x1b[" in capsys.readouterr().out) != no_color

@@ -13,6 +13,7 @@ from sparsec.frontend.onnx.reading import impostors, limits, order, tensors, wir
 from sparsec.frontend.onnx.reading.flatten import Flattener, domain_of
 from sparsec.frontend.onnx.reading.storage import Storage
 from sparsec.frontend.onnx.source import Constant, Port, Source
+from sparsec.runtime.manifest import Metadata
 
 Model = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
@@ -67,6 +68,7 @@ def _read(label: str, original: Path | bytes | onnx.ModelProto) -> Source:
         original=original,
         file_bytes=size + storage.external_bytes,
         release=storage.release,
+        metadata=_metadata(model),
         overridable=tuple(_overridable(model, flat.constants)),
     )
 
@@ -77,6 +79,16 @@ def _overridable(model: onnx.ModelProto, constants: Mapping[str, Constant]) -> I
         if (default := constants.get(value.name)) is not None:
             declared = tuple(map(_dimension, value.type.tensor_type.shape.dim))
             yield Port(value.name, default.dtype.name, declared if len(declared) == default.ndim else default.shape)
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    def text(value: str | bytes) -> str:  # protobuf gives bytes for what is no UTF-8
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    words = (model.producer_name, model.graph.name, model.graph.doc_string, model.domain, model.doc_string)
+    producer, name, about_graph, domain, about = map(text, words)
+    custom = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+    return Metadata(producer, name, about_graph, domain, about, model.model_version, custom)
 
 
 def _open(path: Path) -> Storage:

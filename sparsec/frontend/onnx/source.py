@@ -1,13 +1,15 @@
 """An ONNX file after it has been read, checked and tidied."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 import onnx
 import scipy.sparse
+
+from sparsec.runtime.manifest import Metadata
 
 Constant: TypeAlias = np.ndarray | scipy.sparse.coo_array
 
@@ -38,3 +40,4 @@ class Source:
     file_bytes: int  # external data included
     release: Callable[[], None] = lambda: None  # drops the mapped file from memory; the constants stay valid
     overridable: tuple[Port, ...] = ()  # the inputs whose initializer, among `constants`, is only a default
+    metadata: Metadata = field(default_factory=Metadata)

@@ -4,6 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Here, since only a CPU's kernels can write the caller's memory. */
+int sparsec_module_run_into(Module* module, const int64_t* request, int64_t* reply, const Destination* into) {
+  return run_into(module, request, reply, into);
+}
+
 void device_open(Module* module, Frame* report) {}
 
 void device_close(Module* module) {}
@@ -18,14 +23,13 @@ void device_run(Frame* frame) { sparsec_main(frame->cells); }
 
 bool device_grow(Frame* frame, Block* slot, size_t bytes) { return block_grow(slot, bytes); }
 
-/* Reading past an input's end is harmless within its last page. Only an input that ends too near the edge is copied. */
+/* Only an input that ends too near a page's edge is copied. */
 void* device_input(Frame* frame, int64_t slot, void* data, Location location, size_t bytes) {
   if (location != ON_HOST) {
     fail(frame, BAD_INPUT, "this module runs on the CPU, but an input is on another device");
     return NULL;
   }
-  uintptr_t last = (uintptr_t)data + bytes - 1;
-  if (bytes > 0 && last / SMALLEST_PAGE == (last + SLACK) / SMALLEST_PAGE) return data;
+  if (has_slack(data, bytes)) return data;
   void* copy = reserve_slot(frame, slot, bytes);
   return copy && bytes > 0 ? memcpy(copy, data, bytes) : copy;
 }

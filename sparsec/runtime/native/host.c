@@ -47,10 +47,22 @@ void* sparsec_output(int64_t output, int64_t bytes) {
   return can_hold(frame, bytes) ? checked(frame, device_output(frame, output, bytes), bytes) : NULL;
 }
 
+/* For an output whose sizes are in the reply, which starts at the given cell, before its kernel runs. */
+void* sparsec_sized_output(int64_t output, int64_t cell, int64_t bytes) {
+  Frame* frame = current.frame;
+  const Destination* into = frame->into;
+  void* data = into && can_hold(frame, bytes) ? into->provide(into->context, output, frame->cells + cell + 2) : NULL;
+  if (!data || (uintptr_t)data % ALIGNMENT || !has_slack(data, bytes)) return sparsec_output(output, bytes);
+  frame->cells[cell] = (int64_t)data;
+  frame->cells[cell + 1] = PROVIDED;
+  return data;
+}
+
 /* Write an output's address and location into the reply, which starts at the given cell. */
 int64_t sparsec_deliver(int64_t output, int64_t cell, const void* data, int64_t bytes) {
   Frame* frame = current.frame;
   if (!can_hold(frame, bytes)) return 0;
+  if (frame->cells[cell + 1] == PROVIDED && frame->cells[cell] == (int64_t)data) return 0;
   Location location = ON_HOST;
   frame->cells[cell] = (int64_t)checked(frame, device_deliver(frame, output, data, bytes, &location), bytes);
   frame->cells[cell + 1] = location;

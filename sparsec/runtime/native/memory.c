@@ -11,6 +11,11 @@ enum { MAPPED_FROM = 64 << 10, HUGE_PAGE = 2 << 20 };
 
 static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+bool has_slack(const void* data, size_t bytes) {
+  uintptr_t last = (uintptr_t)data + bytes - 1;
+  return bytes > 0 && last / SMALLEST_PAGE == (last + SLACK) / SMALLEST_PAGE;
+}
+
 void block_free(Block* block) {
   if (block->bytes >= MAPPED_FROM) {
     munmap(block->data, block->bytes);

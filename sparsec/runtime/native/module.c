@@ -118,7 +118,7 @@ Module* sparsec_module_open(const void* weights, int64_t weight_bytes, int threa
 }
 
 static int call(Module* module, const int64_t* request, int64_t* reply, double* marks, int64_t last,
-                const int64_t* overrides) {
+                const int64_t* overrides, const Destination* into) {
   const Layout* layout = &module->layout;
   Frame* frame = take_frame(module);
   if (!frame) return report(NO_MEMORY, "out of memory");
@@ -126,6 +126,7 @@ static int call(Module* module, const int64_t* request, int64_t* reply, double* 
   frame->marks = marks;
   frame->last = last;
   frame->overrides = overrides;
+  frame->into = into;
   frame->misfit = frame->retried = false;
   frame->draw = 0;
   bool watched = module->poll && pthread_equal(module->watcher, pthread_self());
@@ -133,6 +134,7 @@ static int call(Module* module, const int64_t* request, int64_t* reply, double* 
   frame->scratch.taken = 0;
   frame->cells[0] = (int64_t)module->weights;
   memcpy(frame->cells + 1, request, layout->request_words * sizeof(int64_t));
+  memset(frame->cells + 1 + layout->request_words, 0, layout->reply_words * sizeof(int64_t));
   memset(frame->outputs, 0, layout->outputs * sizeof(void*));
   current = (Current){.frame = frame, .scratch = &frame->scratch};
 
@@ -151,15 +153,19 @@ static int call(Module* module, const int64_t* request, int64_t* reply, double* 
 }
 
 int sparsec_module_run(Module* module, const int64_t* request, int64_t* reply, double* marks) {
-  return call(module, request, reply, marks, INT64_MAX, NULL);
+  return call(module, request, reply, marks, INT64_MAX, NULL, NULL);
+}
+
+int run_into(Module* module, const int64_t* request, int64_t* reply, const Destination* into) {
+  return call(module, request, reply, NULL, INT64_MAX, NULL, into);
 }
 
 int sparsec_module_step(Module* module, const int64_t* request, int64_t* reply, double* marks, int64_t last) {
-  return call(module, request, reply, marks, last, NULL);
+  return call(module, request, reply, marks, last, NULL, NULL);
 }
 
 int sparsec_module_feed(Module* module, const int64_t* request, int64_t* reply, double* marks, const int64_t* overrides) {
-  return call(module, request, reply, marks, INT64_MAX, overrides);
+  return call(module, request, reply, marks, INT64_MAX, overrides, NULL);
 }
 
 /* Instead of `free`: the next call may write that output into the same memory. */

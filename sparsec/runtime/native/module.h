@@ -18,7 +18,7 @@ enum {
 };
 
 typedef enum { OK, BAD_INPUT, NO_MEMORY, DEVICE_FAULT, STOPPED } Status;
-typedef enum { ON_HOST, ON_DEVICE } Location;
+typedef enum { ON_HOST, ON_DEVICE, PROVIDED } Location;
 
 typedef struct {
   void* data;
@@ -35,6 +35,12 @@ typedef struct {
 typedef struct {
   int64_t request_words, reply_words, cells, slots, outputs;
 } Layout;
+
+/* A caller's own memory for outputs. `provide` may decline with NULL. */
+typedef struct {
+  void* (*provide)(void* context, int64_t output, const int64_t* sizes);
+  void* context;
+} Destination;
 
 typedef struct Pool Pool;
 typedef struct Frame Frame;
@@ -68,6 +74,7 @@ struct Frame {
   double next_poll; /* 0 if the call is not watched */
   const int64_t* overrides; /* the words of the initializers that the caller feeds, or NULL */
   bool misfit, retried;     /* whether the program refused the inputs' sizes, and whether an earlier one did */
+  const Destination* into;  /* or NULL */
   uint64_t draw;            /* the last seeded one of this call, or 0 */
   int64_t last; /* positions that a decoder gives logits for */
   _Atomic Status status;
@@ -90,6 +97,7 @@ int sparsec_main(int64_t* cells);
 
 /* module.c. Only a call's first failure is kept; the result says whether this was it. */
 bool fail(Frame* frame, Status status, const char* format, ...) __attribute__((format(printf, 3, 4)));
+int run_into(Module* module, const int64_t* request, int64_t* reply, const Destination* into);
 double seconds_now(void);
 bool may_go_on(Frame* frame); /* false once the call has failed, or its watcher has stopped it */
 
@@ -101,6 +109,8 @@ bool block_grow(Block* block, size_t bytes);
 void block_free(Block* block);
 void scratch_free(Scratch* scratch);
 void* allocate_output(Module* module, int64_t output, size_t bytes); /* the caller may `free` it */
+
+bool has_slack(const void* data, size_t bytes); /* reading past the end is harmless within the last page */
 
 /* threads.c */
 void pool_stop(Module* module);

@@ -1,10 +1,12 @@
-"""What a module's folder needs to run where sparsec is not installed: a C library and a Python package."""
+"""What a module's folder needs to run where sparsec is not installed: a C library, a Python package, an ONNX file."""
 
 import re
 from pathlib import Path
 
 from sparsec import hardware
 from sparsec.runtime import toolchain
+from sparsec.runtime.manifest import Manifest
+from sparsec.runtime.standalone.onnx_file import onnx_file
 
 C_LIBRARY, ONNX_FILE = "lib/libsparsec.so", "model.onnx"
 
@@ -15,11 +17,11 @@ _LOADER_NAME = "sparsec_runtime"  # not "sparsec", so that it never hides an ins
 _FOR_COMPILING = ("cache", "input_files", "toolchain")
 
 
-def standalone_files(triple: str) -> dict[str, bytes]:
+def standalone_files(manifest: Manifest, triple: str) -> dict[str, bytes]:
     """By their names in the module's folder."""
     paths = sorted(path for path in _VERBATIM.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     files = {path.relative_to(_VERBATIM).as_posix(): path.read_bytes() for path in paths}
-    return files | _python_loader() | {C_LIBRARY: c_library(triple)}
+    return files | _python_loader() | {C_LIBRARY: c_library(triple), ONNX_FILE: onnx_file(manifest)}
 
 
 def feature_macros() -> list[str]:

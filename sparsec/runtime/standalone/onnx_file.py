@@ -19,11 +19,13 @@ def onnx_file(manifest: Manifest) -> bytes:
             name += "'"
         results.append(name)
     node = helper.make_node("Module", inputs, results, "module", domain=_DOMAIN, weights=manifest.files[WEIGHTS].sha256)
+    metadata = manifest.metadata
     graph = helper.make_graph(
         [node],
-        "module",
+        metadata.graph_name or "module",
         [_value(port, port.name) for port in manifest.inputs],
         [_value(port, port.name) for port in manifest.outputs],
+        doc_string=metadata.graph_description,
         value_info=[
             _value(port, name) for port, name in zip(manifest.outputs, results, strict=True) if name != port.name
         ],
@@ -32,7 +34,12 @@ def onnx_file(manifest: Manifest) -> bytes:
         graph,
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET), helper.make_opsetid(_DOMAIN, 1)],
+        producer_name=metadata.producer_name,
+        domain=metadata.domain,
+        doc_string=metadata.description,
+        model_version=metadata.version,
     )
+    helper.set_model_props(model, dict(metadata.custom_metadata_map))
     return model.SerializeToString()
 
 

@@ -124,6 +124,7 @@ static bool find_functions(sparsec_model* model) {
   model->run = dlsym(model->library, "sparsec_module_run");
   model->step = dlsym(model->library, "sparsec_module_step");
   model->trim = dlsym(model->library, "sparsec_module_trim");
+  model->run_into = dlsym(model->library, "sparsec_module_run_into");
   model->close = dlsym(model->library, "sparsec_module_close");
   model->error = dlsym(model->library, "sparsec_module_error");
   model->grow_cache = dlsym(model->library, "sparsec_module_grow_cache");

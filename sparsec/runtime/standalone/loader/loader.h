@@ -33,6 +33,12 @@ typedef struct {
   size_t cache_count;
 } Decoder;
 
+/* As in native/module.h. */
+typedef struct {
+  void* (*provide)(void* context, int64_t output, const int64_t* sizes);
+  void* context;
+} Destination;
+
 struct sparsec_model {
   Ports inputs, outputs;
   Decoder decoder;
@@ -44,6 +50,7 @@ struct sparsec_model {
   int (*run)(void* module, const int64_t* request, int64_t* reply, double* marks);
   int (*step)(void* module, const int64_t* request, int64_t* reply, double* marks, int64_t last);
   void (*trim)(void* module); /* NULL in format 1 */
+  int (*run_into)(void* module, const int64_t* request, int64_t* reply, const Destination* into); /* or NULL */
   void (*close)(void* module);
   const char* (*error)(void);
   /* Only a CUDA module has these, and its lent caches lie on the GPU. */
@@ -56,6 +63,10 @@ bool fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 /* For Python, which has opened the library and the module, and closes them after sparsec_free. Not in the C API. */
 sparsec_model* sparsec_borrow(const char* manifest, void* library, void* module);
+
+/* run.c. As sparsec_run, but the data of an output that went where `into` provided is NULL. */
+sparsec_status run_into(sparsec_model* model, const sparsec_tensor* inputs, size_t input_count, sparsec_tensor* outputs,
+                        size_t output_count, const Destination* into);
 
 /* files.c. The manifest's text, or NULL. The caller frees it. */
 char* read_manifest(const char* folder);

@@ -39,6 +39,7 @@ typedef struct {
   F(89, OrtStatus*, KernelContext_GetOutputCount, const OrtKernelContext*, size_t*)                             \
   F(90, OrtStatus*, KernelContext_GetInput, const OrtKernelContext*, size_t at, const OrtValue**)               \
   F(91, OrtStatus*, KernelContext_GetOutput, OrtKernelContext*, size_t at, const int64_t*, size_t, OrtValue**)  \
+  F(93, void, ReleaseStatus, OrtStatus*)                                                                        \
   F(99, void, ReleaseTensorTypeAndShapeInfo, OrtShape*)                                                         \
   F(237, OrtStatus*, HasSessionConfigEntry, const OrtSessionOptions*, const char* key, int* found)              \
   F(238, OrtStatus*, GetSessionConfigEntry, const OrtSessionOptions*, const char* key, char*, size_t* room)

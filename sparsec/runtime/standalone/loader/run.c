@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ON_HOST = 0, SLACK = 64 };
+enum { ON_HOST = 0, PROVIDED = 2, SLACK = 64 };
 
 static bool check_csr(const char* name, const sparsec_csr* csr, int64_t rows, int64_t columns) {
   if (!csr || !csr->starts || csr->starts[0] != 0) return fail("input '%s' needs a sparsec_csr that starts at 0", name);
@@ -97,7 +97,7 @@ static bool prepare_outputs(const Ports* list, sparsec_tensor* outputs) {
 
 static void read_reply(const int64_t* words, sparsec_tensor* outputs, size_t count) {
   for (sparsec_tensor* output = outputs; output < outputs + count; output++) {
-    output->data = (const void*)words[0];
+    output->data = words[1] == PROVIDED ? NULL : (const void*)words[0];
     memcpy((void*)output->shape, words + 2, output->rank * sizeof(int64_t));
     words += 2 + output->rank;
     while (output->rank && output->shape[output->rank - 1] < 0) output->rank--; /* it depends on the inputs */
@@ -106,13 +106,19 @@ static void read_reply(const int64_t* words, sparsec_tensor* outputs, size_t cou
 
 sparsec_status sparsec_run(sparsec_model* model, const sparsec_tensor* inputs, size_t input_count,
                            sparsec_tensor* outputs, size_t output_count) {
+  return run_into(model, inputs, input_count, outputs, output_count, NULL);
+}
+
+sparsec_status run_into(sparsec_model* model, const sparsec_tensor* inputs, size_t input_count, sparsec_tensor* outputs,
+                        size_t output_count, const Destination* into) {
   if (outputs) memset(outputs, 0, output_count * sizeof *outputs);
   if (!check_call(model, inputs, input_count, outputs, output_count)) return SPARSEC_BAD_INPUT;
   sparsec_status status = SPARSEC_NO_MEMORY;
   int64_t* request = calloc(model->inputs.words + model->outputs.words + 1, sizeof(int64_t));
   if (request && write_request(&model->inputs, inputs, request) && prepare_outputs(&model->outputs, outputs)) {
     int64_t* reply = request + model->inputs.words;
-    status = model->run(model->module, request, reply, NULL);
+    status = into && model->run_into ? model->run_into(model->module, request, reply, into)
+                                     : model->run(model->module, request, reply, NULL);
     if (status == SPARSEC_OK) {
       read_reply(reply, outputs, output_count);
     } else {
