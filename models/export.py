@@ -1,76 +1,27 @@
-"""Download a model from the Hugging Face hub and export it to ONNX. `make.py` is the command that calls this."""
+"""Make a recipe's model, and export it as sparsec exports any other. `make.py` is the command that calls this."""
 
 import re
-import tempfile
-import warnings
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-import onnx
 import torch
 import transformers
 from catalogue import Recipe
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-OPSET = 18
-BATCH, SEQUENCE, PAST = 2, 7, 3  # of the traced call; none is 0 or 1, which exporters would take as fixed
-TOKENS = {0: "batch", 1: "sequence"}
-
-Axes = dict[int, str]
-
-
-@dataclass(frozen=True)
-class Signature:
-    inputs: dict[str, tuple[torch.Tensor, Axes]]  # an example, and its dynamic axes
-    outputs: dict[str, Axes]
-
-
-class FlatCall(torch.nn.Module):
-    """A transformers model with plain tensors for arguments and results, the key/value cache included."""
-
-    def __init__(self, model: transformers.PreTrainedModel, signature: Signature) -> None:
-        super().__init__()
-        self.model = model
-        self.names = [name for name in signature.inputs if not name.startswith("past_key_values")]
-        self.result = next(iter(signature.outputs))
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        arguments = dict(zip(self.names, tensors, strict=False))
-        past = tensors[len(self.names) :]
-        if not past:
-            return (self.model(**arguments)[self.result],)
-        cache = transformers.DynamicCache()
-        for layer in range(len(past) // 2):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        result = self.model(**arguments, past_key_values=cache, use_cache=True)[self.result]
-        return (result, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values)))
+from sparsec.frontend.pytorch.call import Tracing
+from sparsec.frontend.pytorch.export import export_first
+from sparsec.frontend.pytorch.tasks import usual_calls
+from sparsec.tools.output import drafting
 
 
 def export(recipe: Recipe, path: Path, dynamo: bool, tiny: bool) -> None:
     torch.manual_seed(0)
     model = load(recipe, tiny).eval()
-    signature = signature_of(recipe, model.config)
-    examples = tuple(example for example, _ in signature.inputs.values())
-    axes = {name: dynamic for name, (_, dynamic) in signature.inputs.items()}
-    sizes = {"dynamic_shapes": (tuple(axes.values()),)} if dynamo else {"dynamic_axes": axes | signature.outputs}
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        draft = Path(folder, path.name)
-        torch.onnx.export(
-            FlatCall(model, signature).eval(),
-            examples,
-            str(draft),
-            input_names=list(signature.inputs),
-            output_names=list(signature.outputs),
-            opset_version=OPSET,
-            dynamo=dynamo,
-            external_data=False,
-            verbose=False,
-            **sizes,
-        )
-        onnx.checker.check_model(draft)
-        draft.replace(path)
+    calls = usual_calls(model, {"pixel_values": [getattr(model.config, "image_size", 224)] * 2})
+    with torch.no_grad(), drafting(path) as draft:
+        export_first((replace(call, tracing=Tracing.NEVER) if dynamo else call for call in calls), draft)
 
 
 def load(recipe: Recipe, tiny: bool) -> transformers.PreTrainedModel:
@@ -89,36 +40,8 @@ def load(recipe: Recipe, tiny: bool) -> transformers.PreTrainedModel:
         model.load_state_dict({_resnet_name(name): value for name, value in weights.items()})
     else:
         model = architecture.from_pretrained(recipe.repository, dtype=torch.float32)
-    model.config.use_cache = False
+    model.config.use_cache = recipe.task == "generate"
     return model.get_encoder() if recipe.task == "speech" else model
-
-
-def signature_of(recipe: Recipe, config: transformers.PretrainedConfig) -> Signature:
-    if recipe.task == "image":
-        side = getattr(config, "image_size", 224)
-        return Signature({"pixel_values": (torch.randn(BATCH, 3, side, side), {0: "batch"})}, {"logits": {0: "batch"}})
-    if recipe.task == "speech":
-        features = torch.randn(BATCH, config.num_mel_bins, 2 * config.max_source_positions)
-        return Signature({"input_features": (features, {0: "batch"})}, {"last_hidden_state": {0: "batch"}})
-    ids = torch.randint(3, config.vocab_size, (BATCH, SEQUENCE))
-    mask = torch.ones(BATCH, SEQUENCE + (PAST if recipe.task == "generate" else 0), dtype=torch.int64)
-    mask[1, -2:] = 0  # with no padding in the example, the trace may leave the mask out
-    inputs = {"input_ids": (ids, TOKENS), "attention_mask": (mask, TOKENS)}
-    if recipe.task == "encode":
-        if getattr(config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = (torch.zeros_like(ids), TOKENS)
-        return Signature(inputs, {"last_hidden_state": TOKENS})
-    outputs = {"logits": TOKENS}
-    if recipe.task == "generate":
-        inputs["attention_mask"] = (mask, {0: "batch", 1: "total_sequence"})
-        inputs["position_ids"] = (torch.arange(PAST, PAST + SEQUENCE).repeat(BATCH, 1), TOKENS)
-        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        shape = (BATCH, heads, PAST, config.hidden_size // config.num_attention_heads)
-        for layer in range(config.num_hidden_layers):
-            for part in ("key", "value"):
-                inputs[f"past_key_values.{layer}.{part}"] = (torch.randn(shape), {0: "batch", 2: "past_sequence"})
-                outputs[f"present.{layer}.{part}"] = {0: "batch", 2: "total_sequence"}
-    return Signature(inputs, outputs)
 
 
 def _settle_batch_norms(model: transformers.PreTrainedModel) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from sparsec.errors import UnsupportedError
 from sparsec.frontend.pytorch.call import Call, Tensors, Tracing, as_array, as_tensor
-from sparsec.frontend.pytorch.export import export
+from sparsec.frontend.pytorch.export import export_first
 from sparsec.options import Options
 from sparsec.runtime.module import Module
 from sparsec.torch_backend.roles import Roles
@@ -66,7 +66,7 @@ class Compiled:
         tracing = Tracing.NEVER if any(self._roles.axes.values()) else Tracing.IF_RIGHT
         with tempfile.TemporaryDirectory(prefix="sparsec-") as folder:
             path = Path(folder, "graph.onnx")
-            export([Call(closed, function, (example,), self._roles.axes, tracing)], path)
+            export_first([Call(closed, function, (example,), self._roles.axes, tracing)], path)
             return compile_model(path, options, {name: as_array(tensor) for name, tensor in example.items()}).module
 
 

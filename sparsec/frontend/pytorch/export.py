@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ _TOLERANCE = {torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of an output's large
 _USUAL_TOLERANCE = 2e-3
 
 
-def export(calls: Iterable[Call], path: Path) -> None:
+def export_first(calls: Iterable[Call], path: Path) -> None:
     """The first of the calls that can be exported. Later ones have fewer dynamic sizes."""
     reasons: list[str] = []
     for call in calls:
@@ -47,7 +48,8 @@ def export(calls: Iterable[Call], path: Path) -> None:
 
 def _trace(call: Call, path: Path) -> None:
     example = call.examples[0]
-    with warnings.catch_warnings(record=True) as caught:
+    # A trace that fails would print its whole graph to the standard output.
+    with warnings.catch_warnings(record=True) as caught, patch.object(torch._C, "_jit_onnx_log"):
         warnings.simplefilter("always", torch.jit.TracerWarning)
         torch.onnx.export(
             Flat(call),
@@ -80,6 +82,7 @@ def _capture(call: Call, path: Path) -> None:
         input_names=list(call.examples[0]),
         output_names=list(call.results[0]),
         opset_version=_OPSET,
+        external_data=False,  # unless it passes 2 GB
         verbose=False,
     )
 

@@ -32,6 +32,7 @@ def load_pretrained(folder: Path, label: str) -> torch.nn.Module:
     finally:
         if bars:
             transformers.logging.enable_progress_bar()
+    model.config.use_cache = True  # which training often leaves off
     missing = sorted(report["missing_keys"])
     if any(key.startswith("pooler.") for key in missing):
         model.pooler = None

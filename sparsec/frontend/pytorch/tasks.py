@@ -20,7 +20,7 @@ _SIDE = 224
 # The first is exported. None of its sizes is 1, which the exporters would take as fixed, and no two are equal.
 _SIZES = (
     {"batch": 2, "sequence": 7, "past_sequence": 3, "decoder_sequence": 5, "samples": 4000, "height": 96, "width": 128},
-    {"batch": 3, "sequence": 37, "past_sequence": 0, "decoder_sequence": 9, "samples": 5300, "height": 75, "width": 67},
+    {"batch": 3, "sequence": 19, "past_sequence": 0, "decoder_sequence": 9, "samples": 5300, "height": 75, "width": 67},
     {"batch": 1, "sequence": 1, "past_sequence": 21, "decoder_sequence": 1, "samples": 2000, "height": 64, "width": 96},
 )
 
@@ -120,7 +120,9 @@ def _pictures(config: Any, given: Sequence[int] | None) -> Shape:
 
 
 def _cache_shapes(model: Any) -> dict[str, Shape]:
-    """Empty unless every layer keeps keys and values and nothing else."""
+    """Empty unless every layer keeps keys and values and nothing else, and the configuration asks for a cache."""
+    if not getattr(model.config, "use_cache", True):
+        return {}
     ids = torch.ones((1, 2), dtype=torch.int64, device=model.device)
     with quietly():
         layers = getattr(getattr(model(input_ids=ids, use_cache=True), _PAST, None), "layers", [])

@@ -61,6 +61,13 @@ def test_a_decoder_has_a_cache_that_outgrows_its_window():
         assert_close(logits, wanted[:, start:end])
 
 
+def test_a_mixture_of_experts_routes_every_input_its_own_way(capfd):
+    model = tiny("MixtralForCausalLM", **TEXT, num_key_value_heads=2, num_local_experts=4, use_cache=False)
+    feeds, before = tokens(1, 30), model.config._experts_implementation
+    assert_close(sparsec.compile(model, verify=False).run(None, feeds)[0], model(**feeds).logits)
+    assert (model.config._experts_implementation, capfd.readouterr().out) == (before, "")
+
+
 def test_no_code_in_the_folder_is_run(tmp_path):
     settings = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}}
     (tmp_path / "config.json").write_text(json.dumps(settings))
