@@ -33,7 +33,7 @@ from sparsec.schedules.cpu.encodings.levels import Levels
 from sparsec.schedules.cpu.integer import planes, unfold
 from sparsec.schedules.cpu.integer.convolution import Finish, convolution_kernel
 from sparsec.schedules.cpu.integer.dot import dot_for
-from sparsec.schedules.cpu.panels import PANEL
+from sparsec.schedules.cpu.panels import PANEL, panel_widths
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 
@@ -68,7 +68,7 @@ class UnfoldedConvolution(Method):
                 arranged = lines.arranged(weight)
                 pattern = site.pattern if arranged is layer.weight else find_pattern(arranged)
                 for method, product in ((own, each) for own in methods for each in own.formats_for(pattern)):
-                    repeats = by_tap and "bsr" not in product.spellings
+                    repeats = by_tap and (product.is_dense or product.gathered)
                     if not repeats and not (layer.groups > 1 and product.is_dense):
                         seconds = batch * method.product_seconds(site, product, arranged, pattern, pixels)
                         format = Unfolded(product, window, lines, whole_groups)
@@ -144,7 +144,9 @@ class _Images:
             result_grid := grid_constant(grid),
         ]
         host = DenseWordPanels if format.product.is_dense else StreamPanels
-        kernel = convolution_kernel(host.multiply, format.product, bands.dtypes, finish, self._cpu)
+        kernel = convolution_kernel(
+            host.multiply, format.product, bands.dtypes, finish, self._cpu, panel_widths(pixels, self._cpu)
+        )
         call = kernel_call(self._graph, kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
         return _Planes(self._graph.emit(call, var), result_grid, grid)
 

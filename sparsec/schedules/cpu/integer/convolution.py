@@ -14,7 +14,7 @@ from sparsec.schedules.cpu.encodings.levels import RowSums
 from sparsec.schedules.cpu.integer.dot import Dot, as_type, dot_for, interleave, shuffle
 from sparsec.schedules.cpu.integer.planes import pitch_of, read_plane
 from sparsec.schedules.cpu.integer.quantiser import Quantiser
-from sparsec.schedules.cpu.panels import PANEL
+from sparsec.schedules.cpu.panels import PANEL, width_of
 from sparsec.schedules.cpu.products import Multiply, product, symbol_name
 from sparsec.schedules.tir import (
     Expr,
@@ -36,7 +36,6 @@ from sparsec.schedules.tir import (
 )
 
 CELLS_PER_INPUT = PANEL // WORD
-_GRANULE = 16  # pixels
 _TASKS_TO_BALANCE = 4  # for each thread
 
 
@@ -51,7 +50,7 @@ class Finish:
 
 @cache
 def convolution_kernel(
-    multiply: Multiply, format: Encoded, dtypes: tuple[str, ...], finish: Finish, cpu: Cpu
+    multiply: Multiply, format: Encoded, dtypes: tuple[str, ...], finish: Finish, cpu: Cpu, widths: tuple[int, ...]
 ) -> tirx.PrimFunc:
     """(*the sizes below, x, grid, sources, table, packed, constants, *(operand, its grid), the result's grid, y).
 
@@ -59,8 +58,8 @@ def convolution_kernel(
     `width` pixels, that `sources` names. Their number is a multiple of four.
     """
     dot, arrays = dot_for(cpu), len(dtypes)
-    routine = product(multiply, format.format, format.encoding, dtypes[1:], cpu, tuple(range(PANEL, 0, -_GRANULE)))
-    with function(symbol_name(format.name) + "_convolution", (format, dtypes, finish, cpu)) as f:
+    routine = product(multiply, format.format, format.encoding, dtypes[1:], cpu, widths)
+    with function(symbol_name(format.name) + "_convolution", (format, dtypes, finish, cpu, widths)) as f:
         names = ("batch", "planes", "pitch", "width", "pixels", "lines", "outputs", "bands", "tallest")
         batch, planes, pitch, width, pixels, lines, outputs, bands, tallest = map(f.integer, names)
         x, grid, sources = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("sources", "int32")
@@ -78,7 +77,7 @@ def convolution_kernel(
         with parallel(batch * panels * parts) as task:
             part, place = let(remainder(task, parts)), let(divide(task, parts))
             image, first = let(divide(place, panels)), let(remainder(place, panels) * PANEL)
-            held = let(smaller(ceil_div(pixels - first, _GRANULE) * _GRANULE, PANEL))
+            held = width_of(remainder(place, panels), pixels, cpu)
             panel, sums = scratch(lines * CELLS_PER_INPUT, "int32"), scratch(tallest * PANEL, "int32")
             invoke(_gather_routine(format.gathered, dot), x + (image * planes * pitch + first), offsets, lines, panel)
             with loop(divide(part * bands, parts), divide((part + 1) * bands, parts)) as band:
