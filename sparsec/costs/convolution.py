@@ -57,16 +57,15 @@ class Work:
 
 
 def tile_count(format: Csf | Winograd, batch: int, output: Pair) -> int:
-    (rows, columns), spread = format.tiling.extent, format.outputs[1] if isinstance(format, Winograd) else 1
-    strips = math.ceil(output[0] / rows) * math.ceil(output[1] / (columns * spread))
+    rows, columns = format.tiling.extent
+    strips = math.ceil(output[0] / rows) * math.ceil(output[1] / (columns * format.spread))
     return math.ceil(batch * strips / format.tiling.strips)
 
 
 def band_rows(format: Csf | Winograd, cpu: Cpu) -> int:
     """A band's sums take a quarter of the L2 cache. Where each band transforms the pixels anew, they may fill it."""
-    if isinstance(format, Winograd) and format.outputs[1] > 1:
-        return max(cpu.l2_bytes // (4 * format.terms * format.term.tiling.vectors * format.tiling.lanes), 8)
-    return min(cpu.l2_bytes // (4 * 4 * format.tiling.vectors * format.tiling.lanes), 1024)
+    fitting = cpu.l2_bytes // (4 * format.sums * format.tiling.lanes)
+    return min(max(fitting if format.sums > format.tiling.vectors else fitting // 4, 8), 1024)
 
 
 def tree_seconds(format: Csf, size: int, work: Work, cpu: Cpu) -> float:
@@ -145,7 +144,7 @@ def _product_cycles(format: Csf, pattern: Pattern, work: Work, cpu: Cpu) -> floa
     steps = format.entries(pattern) / format.height
     # Sorted lengths fall by about five deviations over a tile, and a slice pads its members to the longest.
     steps += (format.height - 1) / format.height * 2.5 * math.sqrt(steps / slices) * format.tiles(pattern.columns)
-    if format.family == "dense":
+    if format.is_dense:
         steps = max(steps, slices / format.tiles(pattern.columns) * pattern.columns * (not pattern.empty_rows))
     staged = tiling.staged_vectors(format.channels) * vector_bytes
     missed = max(1 - 0.8 * cpu.l1_bytes / staged, 0)

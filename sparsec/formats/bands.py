@@ -9,7 +9,6 @@ import numpy as np
 
 from sparsec.formats.format import Format
 from sparsec.formats.narrow import narrowed
-from sparsec.formats.sliced import Sliced
 from sparsec.sparsity.matrix import Matrix
 
 _ALIGNMENT = 64
@@ -29,7 +28,7 @@ def row_work(format: Format, matrix: Matrix) -> np.ndarray:
     rows, columns = matrix.shape
     if format.is_dense:
         return np.full(rows, _ROW_WORK + columns)
-    lengths, tiles = np.diff(matrix.csr.indptr), max(columns / format.tile, 1) if isinstance(format, Sliced) else 1
+    lengths, tiles = np.diff(matrix.csr.indptr), format.tiles_of_row(columns)
     passes = -tiles * np.expm1(-lengths / tiles)  # the tiles in which a row is expected to have a weight
     return _ROW_WORK + lengths + (_PASS_WORK * passes).astype(np.int64)
 

@@ -11,6 +11,11 @@ from sparsec.sparsity.pattern import Pattern
 Arrays = tuple[np.ndarray, ...]
 
 
+def family_of(name: str) -> str:
+    """Of a format's name, which is all that a stored module keeps of it."""
+    return re.split("[^a-z]", name)[0]
+
+
 class Named(ABC):
     """What a layer can be given: a frozen dataclass whose repr keys generated code and tuning records."""
 
@@ -21,7 +26,7 @@ class Named(ABC):
 
     @property
     def family(self) -> str:
-        return re.split("[^a-z]", self.name)[0]
+        return family_of(self.name)
 
     @property
     def is_dense(self) -> bool:
@@ -46,6 +51,10 @@ class Format(Named):
     def row_multiple(self) -> int:
         """A weight may be cut into bands at multiples of this, at no loss."""
         return 16
+
+    def tiles_of_row(self, columns: int) -> float:
+        """Where a row passes through the registers only for the tiles in which it has a weight, how many there are."""
+        return 1
 
     def refusal(self, pattern: Pattern) -> str | None:
         """Why it cannot hold this weight."""

@@ -28,6 +28,9 @@ class Sliced(Tiled):
     stores the same result twice.
     """
 
+    def tiles_of_row(self, columns: int) -> float:
+        return max(columns / self.tile, 1)
+
     def values(self, pattern: Pattern) -> float:
         return self.blocks(pattern) * math.prod(self.block)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tvm import relax
 
 from sparsec import ir
-from sparsec.formats.lookup import Lookup
 from sparsec.ir import Size
 from sparsec.ops import Chain, Linear
 from sparsec.ops.attention import Attention
@@ -131,7 +130,7 @@ def _of_own_operator(spec: object, count: int, shape: Sequence[Size], axis: int,
             return None
         operands: Axes = [1 if heads.layout == "tokens" else 2 for heads in spec.operands]
         return [*operands, *[1] * (count - len(operands) - 1), None]
-    by_rows = isinstance(spec, Chain) or (isinstance(spec, Linear) and not isinstance(spec.format, Lookup))
+    by_rows = isinstance(spec, Chain) or (isinstance(spec, Linear) and not spec.sparse_input)
     return [axis] * count if isinstance(spec, FakeQuantise) or (by_rows and axis < len(shape) - 1) else None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.compiler import Plan, compile_model
+from sparsec.formats.format import family_of
 from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
@@ -64,7 +65,7 @@ def profile(
     dense_runs: list[Run] = []
     calls: dict[str, Callable[[], object]] = {"run": lambda: module.run(None, feeds)}
     calls["kernels"] = _recorder(module, feeds, runs)
-    if dense and any(not layer.format.startswith("dense") for layer in module.layers):
+    if dense and any(family_of(layer.format) != "dense" for layer in module.layers):
         plain = replace(options, format="dense", layer_formats={}, tune=False, verify=False, dump_ir=None)
         calls["dense"] = _recorder(compile_model(source, plain).module, feeds, dense_runs)
     if peer := onnxruntime_call(source, feeds, module.threads):

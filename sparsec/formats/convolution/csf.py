@@ -50,6 +50,16 @@ class Csf(Format):
         return None
 
     @property
+    def spread(self) -> int:
+        """Output pixels, side by side, that a lane stands for."""
+        return 1
+
+    @property
+    def sums(self) -> int:
+        """The vectors that a row keeps between tiles of channels."""
+        return self.tiling.vectors
+
+    @property
     def tile(self) -> int:
         """In columns of the weight."""
         return self.channels * self.tiling.window.taps

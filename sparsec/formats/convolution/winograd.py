@@ -57,6 +57,14 @@ class Winograd(Format):
         return math.prod(count + 2 for count in self.outputs if count > 1)
 
     @property
+    def spread(self) -> int:
+        return self.outputs[1]
+
+    @property
+    def sums(self) -> int:
+        return self.terms * self.term.sums
+
+    @property
     def staging(self) -> Tiling:
         """How the pixels are staged before they are transformed."""
         window, across = self.tiling.window, self.outputs[1]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +23,9 @@ class Load:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuFormat(ABC):
+    priced_as: ClassVar[str] = "dense"  # formats whose kernels cost alike share their prices
+    expanding: ClassVar[float] = 0  # the work of putting one weight in its place, where that of a bitmask is 1
+
     half: bool = False  # the kernel multiplies fp16 numbers
     codes: Codes | None = field(default=None, repr=False)  # if it does not read them as such
 

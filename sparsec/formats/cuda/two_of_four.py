@@ -20,6 +20,8 @@ _KEPT = np.array([_kept(mask) for mask in range(16)], np.uint8)
 class TwoOfFour(Fragments):
     """A word of metadata for each lane follows a stage's values."""
 
+    priced_as = "sparse"
+
     registers = 4
 
     @property

@@ -1,6 +1,7 @@
 """Store tied embeddings once: a table that equals a layer's weight is read from that layer's packed form."""
 
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 import tvm
@@ -23,7 +24,7 @@ _ROWS_AT_ONCE = 2048
 def share_tied_tables(cpu: Cpu) -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
         layers = [layer for var in graph if (layer := graph.spec(var, Linear))]
-        dense = [layer for layer in layers if isinstance(layer.format, RowFormat) and layer.format.is_dense]
+        dense = [layer for layer in layers if layer.layout == "rows" and layer.format and layer.format.is_dense]
         for var in graph if dense else ():
             if graph.operator(var) == "take" and (table := _table(graph, var)) is not None:
                 able = [layer for layer in dense if layer.weight.shape == table.shape]
@@ -76,11 +77,10 @@ def _evaluate(graph: Graph, var: relax.Expr, indices: relax.Expr, part: slice) -
 
 def _look_up(graph: Graph, take: Var, rows: Var, layer: Linear, cpu: Cpu) -> None:
     """Equal constants are written once. Taking from a count checks the indices, as taking from the table did."""
-    assert isinstance(layer.format, RowFormat)
-    count, inputs = layer.weight.shape
+    format, (count, inputs) = cast(RowFormat, layer.format), layer.weight.shape
     numbers = ir.constant(np.arange(count, dtype=np.int32))
     checked = graph.emit(relax.op.take(numbers, graph.arguments(take)[1], 0, "fast"), rows, take.name)
-    arrays = named_arrays(layer.format, layer.format.pack(layer.weight), layer.stored)
-    kernel = lookup_kernel(layer.format, {name: str(array.dtype) for name, array in arrays.items()}, inputs, cpu)
+    arrays = named_arrays(format, format.pack(layer.weight), layer.stored)
+    kernel = lookup_kernel(format, {name: str(array.dtype) for name, array in arrays.items()}, inputs, cpu)
     arguments = [checked, *map(ir.constant, arrays.values()), len(arrays["cuts"]) - 1, tokens_of(rows)]
     bind_kernel(graph, rows, kernel, arguments)

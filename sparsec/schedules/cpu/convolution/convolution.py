@@ -135,8 +135,8 @@ def convolution_kernel(
         x, shifts = f.pointer("x"), f.pointer("shifts", "int64")
         table, packed = f.pointer("table", "int64"), f.pointer("packed", "uint8")
         results = Results.declare(f, steps, sizes.outputs, depth.outputs * sizes.out_height * sizes.out_width)
-        tiling, spread = (format.tiling, 1) if isinstance(format, Csf) else (format.staging, format.outputs[1])
-        tiles, inputs = Tiles(tiling, sizes, depth, spread), let(divide(sizes.channels, groups))
+        tiling = format.tiling if isinstance(format, Csf) else format.staging
+        tiles, inputs = Tiles(tiling, sizes, depth, format.spread), let(divide(sizes.channels, groups))
         # Neighbouring tasks share a band, so that its weights stay in the L2 cache.
         with parallel(bands * tiles.count) as task:
             tree, tile = format if isinstance(format, Csf) else format.term, tiles.tile(remainder(task, tiles.count))
