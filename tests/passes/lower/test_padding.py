@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 import sparsec
+from sparsec import compiler
 from sparsec.frontend.onnx.read import read_model
+from sparsec.options import Options
+from sparsec.passes.lower.padding import padding_of
 from sparsec.verify import verify
 from tests.graphs import Graph, assert_matches_onnxruntime, onnxruntime_outputs
 from tests.networks import LOWEST, join_heads, padding_mask, self_attention, split_heads
@@ -146,6 +149,7 @@ def test_it_says_why_padding_is_computed():
     module = assert_matches_onnxruntime(g.model(x), batch(9))
     assert not module.padding.skipped
     assert "skip_padding=True" in module.padding.reason
+    assert "not fused" in padding_of(compiler.plan(g.model(x), Options(fuse=False)).ir_module, True).reason
     plain_mean = g.model(g.op("ReduceMean", x, [1]))
     with pytest.warns(sparsec.SparsecWarning, match="a mean reads the hidden tokens"):
         assert not assert_matches_onnxruntime(plain_mean, batch(9), skip_padding=True).padding.skipped

@@ -11,7 +11,7 @@ from tvm import relax
 
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.padding.packing import pack
-from sparsec.passes.lower.padding.region import Obstacle, Region, batches_of, find_region
+from sparsec.passes.lower.padding.region import Obstacle, Region, batches_of, find_region, other_attention
 from sparsec.runtime.manifest import Padding
 
 Outputs = Mapping[Var, list[int]]  # the outputs that each variable is; a tuple of outputs is none of them
@@ -34,7 +34,7 @@ def drop_padding(zero_outputs: bool) -> tvm.transform.Pass:
 
 
 def padding_of(module: tvm.IRModule, zero_outputs: bool) -> Padding | None:
-    """What `drop_padding` will do with a planned module. None if no self-attention has a padding mask."""
+    """What `drop_padding` will do with a planned module. None if it has no attention that may be masked."""
     outputs, found = _outputs(module["main"]), list[Region | Obstacle]()
     graph_pass("FindPadding", lambda graph: found.extend(_regions(graph, outputs, zero_outputs)))(module)
     regions = [region for region in found if isinstance(region, Region)]
@@ -47,7 +47,10 @@ def padding_of(module: tvm.IRModule, zero_outputs: bool) -> Padding | None:
 
 
 def _regions(graph: Graph, outputs: Outputs, zero_outputs: bool) -> Iterator[Region | Obstacle]:
-    for tokens in list(batches_of(graph)):
+    batches = list(batches_of(graph))
+    if not batches and (other := other_attention(graph)):
+        yield other
+    for tokens in batches:
         try:
             region = find_region(graph, tokens, outputs, zero_outputs)
         except Obstacle as obstacle:

@@ -61,6 +61,17 @@ def batches_of(graph: Graph) -> Iterator[Tokens]:
             yield tokens
 
 
+def other_attention(graph: Graph) -> Obstacle | None:
+    """Why attention that may have a padding mask has given no batch."""
+    for var in graph:
+        attention, shape = graph.spec(var, Attention), shape_of(var)
+        if attention and attention.masked and _follows_input(graph, graph.arguments(var)[-1]):
+            return Obstacle("its attention reads a cache or another sequence, or has one mask for all sequences")
+        if graph.operator(var) == "nn.softmax" and len(shape) > 2 and same_size(*shape[-2:]):
+            return Obstacle("its attention is not fused into one kernel")
+    return None
+
+
 def find_region(graph: Graph, tokens: Tokens, outputs: Mapping[Var, object], zero_outputs: bool) -> Region:
     """Raises `Obstacle` if an output can depend on hidden tokens, unless only through their own rows of it."""
     region = Region(tokens)
