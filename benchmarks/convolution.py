@@ -27,20 +27,25 @@ class Case:
     batch: int = 1
     side: int = SIDE  # for any other, the image size is dynamic
     halved: bool = False
+    precision: int = 32
 
     def __str__(self) -> str:
         notes = [self.model, "half the filters" if self.halved else f"{self.zeros}%" if self.zeros else "dense"]
         notes += [f"{self.threads} threads"] * (self.threads > 1) + [f"batch {self.batch}"] * (self.batch > 1)
+        notes += [f"precision={self.precision}"] * (self.precision != 32)
         return ", ".join(notes + [f"dynamic, {self.side}×{self.side}"] * (self.side != SIDE))
 
 
 CASES = [
-    Case("resnet50", 90, 3.2),
+    Case("resnet50", 90, 4.0),
+    Case("resnet50", 90, None, precision=16),
     Case("resnet50", 90, 3.0, threads=2),
     Case("resnet50", 90, 3.0, batch=8),
     Case("resnet50", 90, None, side=300),
     Case("resnet50", 80, 2.0),
-    Case("resnet50", 0, 1.0),
+    Case("resnet50", 70, None),
+    Case("resnet50", 70, None, precision=16),
+    Case("resnet50", 0, 1.1),
     Case("resnet50", 0, None, halved=True),
     Case("resnet18", 90, 3.0),
     Case("resnet18", 0, None),
@@ -76,7 +81,7 @@ def main() -> None:
     for case in CASES:
         if arguments.only in str(case):
             model, start = model_of(case, arguments.folder), time.perf_counter()
-            module = sparsec.compile(model, arch=arguments.arch, threads=case.threads)
+            module = sparsec.compile(model, arch=arguments.arch, threads=case.threads, precision=case.precision)
             print(f"compiled and verified in {time.perf_counter() - start:.0f} s", file=sys.stderr)
             pixels = np.random.default_rng(0).standard_normal((case.batch, 3, case.side, case.side), np.float32)
             table.add(

@@ -22,6 +22,8 @@ CASES = (
     ("bert-base-90-1x4-int8", "bert-base-90-1x4", 7),
     ("bert-base-90-int8", "bert-base-90-int8", 1.5),
     ("resnet50-90-1x4-int8", "resnet50-90-1x4-int8", 1.3),
+    ("resnet50-0-1x4-int8", "resnet50-0-1x4-int8", 1.3),
+    ("resnet50-70-1x4-int8", "resnet50-0-1x4-int8", 2),
     ("minilm-xenova-quantized", "minilm-xenova-quantized", 0.85),
 )
 TOKENS, WIDTH = 128, 4096

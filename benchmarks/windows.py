@@ -56,11 +56,12 @@ def cases() -> Iterator[tuple[str, tuple[int, ...], onnx.ModelProto, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of the names of the cases to run")
-    only, table = parser.parse_args().only, Table()
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
+    arguments, table = parser.parse_args(), Table()
     for name, image, model, target in cases():
-        if only in name:
+        if arguments.only in name:
             feed = {"x": np.random.default_rng(0).standard_normal(image, np.float32)}
-            table.add(name, compare(model, sparsec.compile(model, threads=1), feed, 1), target)
+            table.add(name, compare(model, sparsec.compile(model, threads=1), feed, 1, arguments.seconds), target)
 
 
 if __name__ == "__main__":

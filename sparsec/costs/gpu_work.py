@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sparsec.formats.cuda import Bitmask, Blocks, Csr, Load, TwoOfFour
+from sparsec.formats.cuda import Load
 from sparsec.formats.cuda.csr import SEGMENTS
 from sparsec.formats.cuda.dense import CHUNK_BYTES
 from sparsec.schedules.cuda import direct, warp_rows
@@ -26,9 +26,7 @@ class Problem:
 
 def unit_of(schedule: Schedule) -> str:
     """Schedules of one unit share their prices."""
-    kinds = {Csr: "sparse", TwoOfFour: "sparse", Blocks: "blocks", Bitmask: "bitmask"}
-    kind = kinds.get(type(schedule.format), "dense")
-    return f"{schedule.family}_{kind}_{'f16' if schedule.format.half else 'f32'}"
+    return f"{schedule.family}_{schedule.format.priced_as}_{'f16' if schedule.format.half else 'f32'}"
 
 
 def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, float]:
@@ -59,7 +57,7 @@ def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, fl
 def _expanding(schedule: Schedule) -> float:
     """The work of making one weight ready to multiply, where that of a bitmask is 1. It follows the instructions."""
     stored = schedule.format
-    each = isinstance(stored, Bitmask) + (0 if not stored.codes else 0.4 if stored.codes.group else 0.25)
+    each = stored.expanding + (0 if not stored.codes else 0.4 if stored.codes.group else 0.25)
     return each * (schedule.warps[1] if isinstance(schedule, TensorCores) else 1)
 
 

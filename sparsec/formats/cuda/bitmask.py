@@ -15,6 +15,9 @@ from sparsec.sparsity.matrix import Matrix
 
 @dataclass(frozen=True, kw_only=True)
 class Bitmask(Fragments):
+    priced_as = "bitmask"
+    expanding = 1
+
     @property
     def name(self) -> str:
         return "bitmask"

@@ -18,6 +18,8 @@ NO_BLOCK = -1
 
 @dataclass(frozen=True, kw_only=True)
 class Blocks(Fragments):
+    priced_as = "blocks"
+
     rows: int
     uniform: bool = False  # blocked ELL: every band has as many stages as the fullest, and none needs a start
 
