@@ -83,6 +83,17 @@ def test_inputs_that_a_norm_makes_loud_do_not_drown_the_others():
     assert error_of(sparsec.compile(model, precision=8, verify=False), model, feed(128)) < 0.04
 
 
+def test_outliers_keep_a_layer_at_16_bits_unless_8_gain_much():
+    g = Graph()
+    gain = np.ones(WIDTH, np.float32)
+    gain[3] = 4
+    x = g.op("LayerNormalization", g.input("x", (1, 128, WIDTH)), gain)
+    model = g.model(g.linear(x, WIDTH, 4 * HIDDEN, 0.85), g.linear(x, WIDTH, 4 * HIDDEN, 0))
+    sparse, dense = sparsec.compile(model, arch="x86-64-v3", precision=8, verify=False).layers
+    assert (sparse.format.partition("-")[2], dense.format) == ("q15", "dense-q7")
+    assert "its input has outliers" in sparse.reason
+
+
 def test_weights_that_are_not_finite_stay_fp32():
     g = Graph()
     weight = g.weight(WIDTH, HIDDEN, 0.5)

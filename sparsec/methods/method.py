@@ -19,7 +19,11 @@ class Method(ABC):
 
     layout: ClassVar[Layout]  # of the activations that its kernels read and write
     rounds_input: ClassVar[bool] = False  # it quantises an integer layer's input itself
-    converts_input: ClassVar[bool] = False  # to another number type than fp32
+
+    @property
+    def bits(self) -> int:
+        """That it converts its input to."""
+        return 32
 
     @abstractmethod
     def takes(self, site: Site) -> bool:

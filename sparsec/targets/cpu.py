@@ -8,7 +8,7 @@ from sparsec.formats.words import Word
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
-from sparsec.methods.cpu.encoded import explain_precision, methods_in
+from sparsec.methods.cpu.encoded import weigh_precision, methods_in
 from sparsec.methods.cpu.grouped import GroupedRows
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
 from sparsec.methods.cpu.second_copy import shortlist
@@ -72,7 +72,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         rules=tuple(partial(rule, cpu) for rule in rules),
         library=cpu_library(cpu),
         generator=CpuGenerator(cpu),
-        shortlist=lambda site, offers: explain_precision(site, shortlist(site, offers)),
+        shortlist=lambda site, offers: weigh_precision(site, shortlist(site, offers)),
         rewrites=(route_experts(),),
         layouts=(
             share_tied_tables(cpu),

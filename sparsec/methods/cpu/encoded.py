@@ -25,6 +25,7 @@ from sparsec.sparsity.pattern import Pattern
 
 MOST_LOSS = 0.05  # of a layer's result in 8 bits, as a relative RMS error
 
+_OUTLIER, _WORTH_THE_RISK = 2.5, 1.5  # a loudness, and a speed-up
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 48, 16
 _HOSTS = (
     word_formats.DenseWordPanels,
@@ -48,7 +49,9 @@ class EncodedPanels(PanelMethod, CountedMethod):
     host: PanelProduct
     encoding: Encoding
 
-    converts_input = True
+    @property
+    def bits(self) -> int:
+        return self.encoding.bits
 
     @property
     def rounds_input(self) -> bool:  # type: ignore[override]
@@ -105,14 +108,29 @@ class EncodedPanels(PanelMethod, CountedMethod):
         return panel_work(walk, pattern, size, tokens, self.cpu, format.encoding, unit)
 
 
-def explain_precision(site: Site, offers: list[Offer]) -> list[Offer]:
+def weigh_precision(site: Site, offers: list[Offer]) -> list[Offer]:
     """Where a faster type was refused, the winner says so."""
+    offers = _minding_outliers(site, offers)
     usual = [offer for offer in offers if not offer.reserve]
     refused = min((offer for offer in usual if offer.refusal), key=lambda offer: offer.cost, default=None)
     if refused is None or any(not offer.refusal and offer.cost <= refused.cost for offer in usual):
         return offers
     remark = f"not {refused.format.name}, as {refused.refusal}"
     return [replace(offer, remark="; ".join(filter(None, (remark, offer.remark)))) for offer in offers]
+
+
+def _minding_outliers(site: Site, offers: list[Offer]) -> list[Offer]:
+    """A transformer's answer is most sensitive where a norm makes a few features loud, so 8 bits must gain much there."""
+    if site.options.precision > 8 or site.loudness is None or site.loudness.max() < _OUTLIER:
+        return offers
+    wider = min(offer.cost for offer in offers if offer.method.bits > 8 and not offer.refusal)
+
+    def refused(offer: Offer) -> bool:
+        optional = offer.method.bits == 8 and not offer.method.rounds_input and site.asked != offer.format.name
+        return optional and not offer.refusal and offer.cost * _WORTH_THE_RISK > wider
+
+    why = "its input has outliers, and 8 bits would gain too little to risk them"
+    return [replace(offer, refusal=why) if refused(offer) else offer for offer in offers]
 
 
 def _too_lossy(site: Site, format: Encoded) -> str | None:

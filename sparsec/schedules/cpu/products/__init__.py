@@ -12,7 +12,7 @@ from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.encodings.encoding import Encoding
 from sparsec.schedules.cpu.panels import PANEL, for_width, granule
 from sparsec.schedules.cpu.products.operands import Operands
-from sparsec.schedules.tir import ceil_div, function, let, loop, splat, when
+from sparsec.schedules.tir import ceil_div, function, let, loop, splat
 
 Multiply: TypeAlias = Callable[[Any, Operands], object]  # of a format
 
@@ -38,7 +38,7 @@ def product(
         if unit > granule(cpu):
             held, width = width, let(ceil_div(width, unit) * unit)
             if encoding.result == "float32":  # what the spare lanes hold could be subnormal, and so slow to add to
-                with when(held < width), loop(rows) as row, loop(held, width, cpu.lanes) as token:
+                with loop(held, width, cpu.lanes) as token, loop(rows) as row:
                     y[row * PANEL + token] = splat(0.0, cpu.lanes)
 
         def emit(width: int) -> None:
