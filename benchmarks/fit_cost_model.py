@@ -100,9 +100,7 @@ def cases() -> Iterator[Case]:
 
 
 def measure(case: Case) -> dict[str, float]:
-    predicted = {
-        format: cost_model.priced(case.work(format), cost_model.prices(), case.cached) for format in case.formats()
-    }
+    predicted = {format: cost_model.priced(case.work(format), TARGET.prices, case.cached) for format in case.formats()}
     ranked = sorted(predicted, key=predicted.__getitem__)
     hopeful = [format for format in ranked if predicted[format] < HOPELESS * predicted[ranked[0]]]
     outputs, inputs = case.shape
@@ -136,7 +134,7 @@ def fit(times: dict[str, dict[str, float]]) -> dict[str, float]:
         )
         for case in cases()
     ]
-    old = cost_model.prices()
+    old = TARGET.prices
     kinds = sorted(
         {
             *(kind for kind in old if kind.startswith("cached")),

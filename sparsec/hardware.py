@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Cpu:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     llvm_features: tuple[str, ...] = ()  # beyond those of llvm_cpu
+    core: str = field(default="", repr=False)  # of this machine, where its prices differ from the usual ones
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,14 @@ def host_cpu(precision: int = 32) -> Cpu:
             f"this {platform.machine()} processor is not supported; name one of {', '.join(CPUS)} as arch"
         )
     best = usable[-1]
-    return replace(best, l1_bytes=_cache_bytes(1) or best.l1_bytes, l2_bytes=_cache_bytes(2) or best.l2_bytes)
+    l1_bytes, l2_bytes = _cache_bytes(1) or best.l1_bytes, _cache_bytes(2) or best.l2_bytes
+    return replace(best, l1_bytes=l1_bytes, l2_bytes=l2_bytes, core=core_of(_read(Path("/proc/cpuinfo"))))
+
+
+def core_of(cpuinfo: str) -> str:
+    """Zen 2 and those before it multiply integers on one pipe. "zen4" stands for later ones too."""
+    amd = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", cpuinfo)
+    return "" if not amd else "zen2" if int(amd[1]) == 0x17 else "zen4" if "avx512_bf16" in cpuinfo else ""
 
 
 def host_triple() -> str:

@@ -60,3 +60,16 @@ def test_container_quotas(tmp_path, groups, files, quotas):
 def test_a_quota_under_one_core_still_gives_one_thread(monkeypatch):
     monkeypatch.setattr(hardware, "cgroup_quotas", lambda: [0])
     assert hardware.thread_count(None) == 1
+
+
+@pytest.mark.parametrize(
+    ("vendor", "family", "flags", "core"),
+    [
+        ("AuthenticAMD", 23, "avx2", "zen2"),
+        ("AuthenticAMD", 25, "avx2", ""),
+        ("AuthenticAMD", 26, "avx2 avx512_bf16", "zen4"),
+        ("GenuineIntel", 6, "avx2 avx512_bf16", ""),
+    ],
+)
+def test_cores_with_prices_of_their_own_are_recognised(vendor, family, flags, core):
+    assert hardware.core_of(f"vendor_id\t: {vendor}\ncpu family\t: {family}\nflags\t\t: {flags}\n") == core

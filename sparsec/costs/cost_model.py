@@ -41,5 +41,7 @@ def _overlapped(first: float, second: float) -> float:
 
 
 @cache
-def prices() -> Mapping[str, float]:
-    return dict(json.loads(PRICES.read_text())["nanoseconds"])
+def prices(core: str = "") -> Mapping[str, float]:
+    """A kind of core may have some of its own."""
+    stored = json.loads(PRICES.read_text())
+    return {**stored["nanoseconds"], **stored["cores"].get(core, {}).get("nanoseconds", {})}

@@ -6,9 +6,9 @@ from sparsec.backend.generator import CpuGenerator
 from sparsec.costs.cost_model import prices
 from sparsec.formats.words import Word
 from sparsec.hardware import Cpu
-from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input
+from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input, word_formats
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
-from sparsec.methods.cpu.encoded import weigh_precision, methods_in
+from sparsec.methods.cpu.encoded import methods_in, weigh_precision
 from sparsec.methods.cpu.grouped import GroupedRows
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
 from sparsec.methods.cpu.second_copy import shortlist
@@ -25,7 +25,7 @@ from sparsec.schedules.cpu.encodings import encodings_of
 from sparsec.targets.target import Rates, Target
 
 
-def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
+def panel_methods(cpu: Cpu) -> tuple[panels.PanelProduct, ...]:
     return (
         panel_formats.DensePanels(cpu),
         panel_formats.SellPanels(cpu),
@@ -36,7 +36,15 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         panel_formats.EllPanels(cpu),
         panel_formats.HybPanels(cpu),
         panel_formats.NOfMPanels(cpu),
-        *(method for encoding in encodings_of(cpu) for method in methods_in(encoding, cpu)),
+        word_formats.DenseWordPanels(cpu),
+        word_formats.StreamPanels(cpu),
+    )
+
+
+def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
+    return (
+        *panel_methods(cpu),
+        *(method for encoding in encodings_of(cpu) for method in methods_in(encoding, panel_methods(cpu))),
         few_tokens.DenseRows(cpu),
         GroupedRows(cpu),
         few_tokens.BitmaskRows(cpu),
@@ -67,8 +75,8 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
     return Target(
         device=cpu,
         methods=cpu_methods(cpu),
-        prices=prices(),
-        rates=Rates(flops=9e9 * cpu.lanes, exponentials=2e8 * cpu.lanes, bytes=3e10, kernels=1e7),
+        prices=prices(cpu.core),
+        rates=_rates(cpu),
         rules=tuple(partial(rule, cpu) for rule in rules),
         library=cpu_library(cpu),
         generator=CpuGenerator(cpu),
@@ -82,3 +90,9 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         ),
         complete_attention=True,
     )
+
+
+def _rates(cpu: Cpu) -> Rates:
+    nanoseconds = prices(cpu.core)
+    flops, exponentials = (1e9 * cpu.lanes / nanoseconds[kind] for kind in ("other_flop", "exponential"))
+    return Rates(flops=flops, exponentials=exponentials, bytes=3e10, kernels=1e7)

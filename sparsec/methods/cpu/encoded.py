@@ -1,6 +1,6 @@
 """A format's method in another number type than fp32. Any pair that has formats competes, at the precision it needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +9,6 @@ import numpy as np
 from sparsec.costs.cost_model import Work, priced
 from sparsec.costs.panels import panel_work
 from sparsec.formats.format import Format
-from sparsec.hardware import Cpu
-from sparsec.methods.cpu import panel_formats, word_formats
 from sparsec.methods.cpu.base import CountedMethod
 from sparsec.methods.cpu.panels import Feed, PanelMethod, PanelProduct
 from sparsec.offers import Offer
@@ -27,21 +25,10 @@ MOST_LOSS = 0.05  # of a layer's result in 8 bits, as a relative RMS error
 
 _OUTLIER, _WORTH_THE_RISK = 2.5, 1.5  # a loudness, and a speed-up
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 48, 16
-_HOSTS = (
-    word_formats.DenseWordPanels,
-    word_formats.StreamPanels,
-    panel_formats.DensePanels,
-    panel_formats.SellPanels,
-    panel_formats.BsrPanels,
-    panel_formats.RegisterTilePanels,
-    panel_formats.EllPanels,
-    panel_formats.HybPanels,
-    panel_formats.NOfMPanels,
-)
 
 
-def methods_in(encoding: Encoding, cpu: Cpu) -> list["EncodedPanels"]:
-    return [EncodedPanels(cpu, host(cpu), encoding) for host in _HOSTS]
+def methods_in(encoding: Encoding, hosts: Iterable[PanelProduct]) -> list["EncodedPanels"]:
+    return [EncodedPanels(host.cpu, host, encoding) for host in hosts]
 
 
 @dataclass(frozen=True)
@@ -120,7 +107,7 @@ def weigh_precision(site: Site, offers: list[Offer]) -> list[Offer]:
 
 
 def _minding_outliers(site: Site, offers: list[Offer]) -> list[Offer]:
-    """A transformer's answer is most sensitive where a norm makes a few features loud, so 8 bits must gain much there."""
+    """A transformer is most sensitive where a norm makes a few features loud, so 8 bits must gain much there."""
     if site.options.precision > 8 or site.loudness is None or site.loudness.max() < _OUTLIER:
         return offers
     wider = min(offer.cost for offer in offers if offer.method.bits > 8 and not offer.refusal)

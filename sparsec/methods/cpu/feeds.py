@@ -1,12 +1,14 @@
 """How a layer of another number type gets its input: from a kernel that converts it, or from the layer before."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import relax
 
 from sparsec import ir
+from sparsec.epilogues import Scale
 from sparsec.hardware import Cpu
+from sparsec.ops import Chain
 from sparsec.ops.quantised import FakeQuantise, Quantisation
 from sparsec.passes.graph import Var
 from sparsec.passes.lower.kernel_calls import kernel_call
@@ -41,12 +43,24 @@ class Feed:
     def converted(self, lowering: Lowering, tokens: relax.Expr, x: relax.Expr, reader: Var, cpu: Cpu) -> relax.Expr:
         """Layers with the same input and equal feeds share it."""
 
+        if (scaled := lowering.shared.get((Scale, x))) and not self.fits_grid:
+            source, factors = scaled
+            factors = factors * np.frombuffer(self.factors, np.float32) if self.factors else factors
+            return replace(self, factors=factors.tobytes()).converted(lowering, tokens, source, reader, cpu)
+
         def convert() -> relax.Expr:
             kernel = conversion_kernel(self.conversion, self.fits_grid, self.factors is not None, cpu)
             arguments = [tokens, ir.shape_of(x)[1], x, *self.constants()]
             return lowering.graph.emit(kernel_call(lowering.graph, kernel, arguments, self.result(x)), reader)
 
         return lowering.once((self, x), convert)
+
+
+def note_scaling(lowering: Lowering, var: Var, chain: Chain) -> None:
+    """A conversion can multiply each feature itself, as SmoothQuant's files need. The chain is then left unread."""
+    (_, x, *_), step = lowering.graph.arguments(var), chain.epilogue[0] if len(chain.epilogue) == 1 else None
+    if isinstance(step, Scale) and not step.shift.any() and ir.shape_of(x)[1] == ir.shape_of(var)[1]:
+        lowering.shared[Scale, var] = x, step.factors.astype(np.float32)
 
 
 def grid_constant(grid: Quantisation | None) -> relax.Expr:

@@ -60,7 +60,7 @@ class UnfoldedConvolution(Method):
         layer, geometry = site.layer, site.geometry
         assert isinstance(layer, IntegerConvolution) and geometry
         window, batch, pixels = geometry.window, geometry.usual_batch, math.prod(geometry.usual_output)
-        methods = methods_in(Levels(dot_for(self.cpu)), self.cpu)
+        methods = methods_in(Levels(dot_for(self.cpu)), (DenseWordPanels(self.cpu), StreamPanels(self.cpu)))
         for whole_groups in (False, True)[: 1 + (layer.groups > 1)]:
             weight = Matrix(np.ones(layer.weight.shape, np.int8)) if whole_groups else layer.weight
             for by_tap in (False, True)[: 1 + (window.taps > 1)]:

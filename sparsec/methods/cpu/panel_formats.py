@@ -129,6 +129,10 @@ class InterleavedPanels(_Sliced):
     def formats(self, threads: int) -> list[Interleaved]:
         return [Interleaved(tile=tile) for tile in (self.tile(7), _BYTE_TILE)]
 
+    def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[Any]:
+        """Its path for one token reads fp32."""
+        return []
+
     def work(self, site: Site, format: Interleaved, tokens: int, density: float = 1.0) -> Work:
         if tokens > 1:
             return super().work(site, format, tokens)

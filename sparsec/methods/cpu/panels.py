@@ -16,7 +16,7 @@ from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
 from sparsec.methods.cpu.base import CountedMethod
-from sparsec.methods.cpu.feeds import Feed
+from sparsec.methods.cpu.feeds import Feed, note_scaling
 from sparsec.methods.cpu.second_copy import with_second_copies
 from sparsec.methods.method import ListedMethod
 from sparsec.ops import Chain, Linear
@@ -143,6 +143,7 @@ def lower_chain(cpu: Cpu, lowering: Lowering, var: Var) -> None:
     if (wrapper := graph.spec(var, InPanels)) and isinstance(wrapper.inner, Chain):
         (tokens, *tensors), steps = graph.arguments(var), Steps.of(wrapper.inner.epilogue)
         parts = [word for pair in zip(tensors, wrapper.starts, strict=True) for word in (*pair, _features(pair[0]))]
+        note_scaling(lowering, var, wrapper.inner)
         kernel = chain_kernel(steps, cpu, panel_widths(simplified(tokens), cpu))
         bind_kernel(graph, var, kernel, [tokens, _features(var), ir.constant(steps.constants()), *parts])
 

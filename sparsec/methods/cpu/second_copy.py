@@ -50,9 +50,7 @@ def _for_any_count(site: Site, offers: list[Offer]) -> list[Offer]:
     integer = [offer for offer in offers if offer.method.rounds_input]
     panels = [offer for offer in offers if offer.method.layout == "panels" and not offer.method.rounds_input]
     fastest = min(offer.seconds for offer in panels if not offer.refusal)
-    panels = [
-        o for o in panels if o.method.bits < 32 or not o.is_dense
-    ]  # fp32 rows are as good, and better for one
+    panels = [o for o in panels if o.method.bits < 32 or not o.is_dense]  # fp32 rows are as good, and better for one
     rows = [
         replace(offer, reserve=not offer.is_dense and offer.seconds > _TOLERATED_LOSS * fastest)
         for offer in offers

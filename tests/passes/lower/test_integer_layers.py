@@ -73,3 +73,13 @@ def test_tiny_layers_empty_weights_and_no_tokens(format):
     module = assert_matches(g.model(*outputs), *feeds[:2], format=format)
     assert {layer.format for layer in module.layers} == {format}
     assert [output.shape for output in module.run(None, feeds[2])] == [(0, 1), (0, 17), (0, 2)]
+
+
+def test_a_factor_for_each_input_joins_the_quantising_and_a_fixed_grid_joins_the_layer_before():
+    g = QuantisedGraph()
+    x = g.layer_norm(g.input("x", (70, 96)), 96)
+    smoothed = g.rounded(g.op("Mul", x, g.rng.uniform(0.3, 1, 96).astype(np.float32)), 0.03, 120)
+    hidden = g.rounded(g.op("Relu", g.qdq_linear(smoothed, 96, 200)), 0.02, 0)
+    feed = {"x": g.random(70, 96)}
+    names = kernels(assert_matches(g.model(g.op("Add", g.qdq_linear(hidden, 200, 96), x)), feed), feed)
+    assert (names.count("to_int8"), names.count("panel_chain")) == (1, 1)

@@ -63,7 +63,11 @@ class Levels(Encoding):
     def multiply_add(self, sums: Expr | None, inputs: Expr, weights: Expr, cpu: Cpu) -> Expr:
         if not self.dot.saturating:
             return self.dot.accumulate(sums, inputs, weights)
-        return byte_pairs(inputs, weights) if sums is None else sums + byte_pairs(inputs, weights)
+        products = byte_pairs(inputs, weights)
+        if sums is None or self.inputs == WORD:
+            return products if sums is None else sums + products
+        # It cannot saturate, but LLVM would reorder plain additions until the registers ran out.
+        return tirx.call_llvm_pure_intrin(str(sums.ty), "llvm.sadd.sat", sums, products)
 
     def carry(self, sums: Expr, run: Expr, cpu: Cpu) -> Expr:
         both, low, sixteen = (splat(tirx.const(bits, "int32"), cpu.lanes) for bits in (0x10001, 1, 16))

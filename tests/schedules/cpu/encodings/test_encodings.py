@@ -19,6 +19,7 @@ from sparsec.schedules.cpu.encodings.bfloat16 import Bfloat16
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 from sparsec.targets import target_for
+from sparsec.targets.cpu import panel_methods
 from sparsec.tuner.trial import Task, build_trial
 from tests.graphs import Graph
 from tests.modules import run_emulated
@@ -36,7 +37,7 @@ def offers_for(cpu, weight, families=None):
     """One of each name, with a tile so short that a small weight has several."""
     pattern, found = find_pattern(Matrix(weight)), {}
     for encoding in (*encodings_of(cpu), *[Bfloat16()] * (cpu is WIDE)):
-        for method in methods_in(encoding, cpu) * (not encoding.exact):
+        for method in methods_in(encoding, panel_methods(cpu)) * (not encoding.exact):
             for format in method.formats_for(pattern):
                 if not format.refusal(pattern) and (not families or format.family in families):
                     found.setdefault(
