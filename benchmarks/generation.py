@@ -160,7 +160,9 @@ def main() -> None:
         for engine in engines.values():
             engine.speeds(tokens[:16])
         for length in arguments.prompts:
-            rounds = [{n: engine.speeds(tokens[:length]) for n, engine in engines.items()} for _ in range(arguments.rounds)]
+            rounds = [
+                {n: engine.speeds(tokens[:length]) for n, engine in engines.items()} for _ in range(arguments.rounds)
+            ]
             speeds = {n: [statistics.median(found[n][part] for found in rounds) for part in range(2)] for n in engines}
             for name, own in speeds.items():
                 cells = (f"{speed:.0f} | {speed / peer:.2f}" for speed, peer in zip(own, speeds[PEER], strict=True))

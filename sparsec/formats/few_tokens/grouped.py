@@ -6,7 +6,6 @@ MatMulNBits' accuracy_level 4 allows. Three bytes, as digits of falling weight, 
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,7 @@ SHORTEST_SPAN, LONGEST_SPAN = 16, 128
 class Coding:
     """What the stored numbers mean: a weight is (stored - zero) * scale."""
 
+    inputs: int
     bits: int
     group: int  # inputs that share a scale. It is padded to whole spans
     span: int
@@ -45,14 +45,20 @@ class Coding:
             )
             scales = next(exact)
         zero = middle if low.min() >= -middle and high.max() < middle else None
-        return Coding(bits, matrix.group, span, zero, scales, digits)
+        return Coding(matrix.shape[1], bits, matrix.group, span, zero, scales, digits)
 
     @property
     def spans_of_group(self) -> int:
         return -(-self.group // self.span)
 
-    def spans(self, inputs: Any) -> Any:
-        return (inputs + self.group - 1) // self.group * self.spans_of_group
+    @property
+    def spans(self) -> int:
+        return -(-self.inputs // self.group) * self.spans_of_group
+
+    @property
+    def run(self) -> int:
+        """Words of a dense row whose nibbles' products with digits add up within 16 bits."""
+        return min(self.span, 32) * self.bits // 32
 
     def levels(self, matrix: QuantisedMatrix, rows: int) -> np.ndarray:
         """Less their zero-points, as [row][span][input], padded with zeros."""
@@ -82,11 +88,11 @@ class Grouped(RowFormat):
         return max(UNIT, self.tile)
 
     def prepared_inputs(self, inputs: int) -> int:
-        return self.coding.spans(inputs) * self.coding.span + 64
+        return self.coding.spans * self.coding.span + 64
 
     def cells(self, pattern: Pattern) -> int:
         """Spans of all rows, the padding included."""
-        return int(-(-pattern.rows // self.unit) * self.unit * self.coding.spans(pattern.columns))
+        return -(-pattern.rows // self.unit) * self.unit * self.coding.spans
 
     def bytes(self, pattern: Pattern) -> int:
         coding = self.coding
@@ -131,12 +137,12 @@ class Grouped(RowFormat):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedDense(Grouped):
-    """`levels` is [stream][tile][span][word][row], and `tiles` their number. A slab is a vector of words.
+    """`levels` is [stream][tile][span][word][row], and a slab is a vector of words. `sizes` has the tiles and the run.
 
     A word's low nibbles are four inputs, and its high ones the next four. With 8 bits, a word is just four inputs.
     """
 
-    array_names = ("cuts", "tiles", "zeros", "scales", "levels")
+    array_names = ("cuts", "sizes", "zeros", "scales", "levels")
 
     @property
     def name(self) -> str:
@@ -157,10 +163,10 @@ class GroupedDense(Grouped):
         if self.coding.bits == 4:
             words = words[:, 0::2] | words[:, 1::2] << 4
         streams = words.reshape(-1, STREAMS, self.slab, words.shape[1]).transpose(1, 0, 3, 2)
-        return {"tiles": np.array([streams.shape[1]]), "levels": streams.ravel().view(np.int32)}
+        return {"sizes": np.array([streams.shape[1], self.coding.run]), "levels": streams.ravel().view(np.int32)}
 
     def unpack_levels(self, arrays: Named, zeros: np.ndarray) -> np.ndarray:
-        streams = arrays["levels"].reshape(STREAMS, arrays["tiles"][0], -1, self.slab)
+        streams = arrays["levels"].reshape(STREAMS, arrays["sizes"][0], -1, self.slab)
         stored = streams.transpose(1, 0, 3, 2).ravel().view(np.uint8).reshape(-1, 4)
         if self.coding.bits == 4:
             stored = np.hstack([stored & 15, stored >> 4])

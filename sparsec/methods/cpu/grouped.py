@@ -16,7 +16,6 @@ from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.sparsity.quantised import QuantisedMatrix
 
 _DIGITS = {8: 1, 16: 2, 32: 3}  # by precision
-_USUAL = Coding(bits=4, group=32, span=32, zero=8, scales="float32", digits=1)
 
 # In fp32 vector multiply-adds, as measured on Zen 2, since only those have a fitted price.
 _DOT = {"pmadd": 2.4, "vnni": 1.2, "sdot": 1.2}  # a vector of nibbles by one of bytes

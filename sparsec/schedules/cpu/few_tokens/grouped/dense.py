@@ -1,6 +1,6 @@
 """Multiply dense grouped weights as integers, or read them as fp32."""
 
-from itertools import product
+from itertools import chain, product
 
 from tvm import tirx
 
@@ -12,47 +12,58 @@ from sparsec.schedules.cpu.few_tokens.grouped.tiles import Tile
 from sparsec.schedules.cpu.few_tokens.lanes import LINE_BYTES
 from sparsec.schedules.cpu.integer.dot import SmallSum, dot_for
 from sparsec.schedules.cpu.narrow import load_weights
-from sparsec.schedules.tir import Expr, Register, divide, let, loop, prefetch, remainder, splat, view
+from sparsec.schedules.tir import Expr, Pointer, Register, divide, let, loop, prefetch, remainder, splat, view
 
-_RUN = 8  # words of inputs whose products with nibbles fit in 16 bits
 _AHEAD_BYTES = 512
 
 
 def multiply_dense(tile: Tile) -> None:
-    coding, lanes, arrays, dot = tile.format.coding, tile.format.slab, tile.band.arrays, dot_for(tile.cpu)
-    words = coding.span * coding.bits // 32  # of a row's span
+    coding, lanes, arrays = tile.format.coding, tile.format.slab, tile.band.arrays
+    words = coding.span * coding.bits // 32 * lanes  # of a slab's span
     sources = [
-        view(arrays["levels"] + (stream * arrays["tiles"][0] + tile.number) * tile.spans * (words * lanes))
+        view(arrays["levels"] + (stream * arrays["sizes"][0] + tile.number) * (coding.spans * words))
         for stream in tile.streams
     ]
-    pairs = list(product(range(len(sources)), range(len(tile.rows))))
-    nibble, run = _repeat(0x0F0F0F0F, lanes), min(_RUN, coding.span // 4)
-    with loop(tile.spans) as span:
-        totals = {pair: Register(_repeat(0, lanes)) for pair in pairs}
-        with loop(0, coding.span // 4, run) as start:
-            first = let((span * words + divide(start * coding.bits, 8)) * lanes)
-            if tile.cold:
-                for levels_of, at in product(sources, range(0, run * coding.bits // 8 * lanes, LINE_BYTES // 4)):
-                    prefetch(levels_of + (first + at + _AHEAD_BYTES // 4))
-            for place in range(coding.bits // 4):  # a byte is two nibbles, of which the second counts 16 times
-                sums = {pair: SmallSum(dot) for pair in pairs}
-                for word in range(run):
-                    stored, high = divmod(word, 2) if coding.bits == 4 else (word, place)
-                    loaded = [source.load(first + stored * lanes, lanes) for source in sources]
-                    levels = [let((both >> _repeat(4, lanes) if high else both) & nibble) for both in loaded]
-                    for number, row in enumerate(tile.rows):
-                        inputs = let(splat(row.words[span * (coding.span // 4) + start + word], lanes))
-                        for source, own in enumerate(levels):
-                            sums[source, number].add(own, inputs)
-                for pair in pairs:
-                    totals[pair].add(sums[pair].total(16**place))
-        for source, stream in enumerate(tile.streams):
+    results = [[Register(splat(0.0, lanes)) for _ in tile.rows] for _ in sources]
+    with loop(coding.spans) as span:
+        totals = _span_totals(tile, [source + span * words for source in sources], span)
+        for stream, own_totals, own_results in zip(tile.streams, totals, results, strict=True):
             scales, real = tile.scales(span, stream, 0, lanes), f"float32x{lanes}"
             zeros = None if coding.zero else let(arrays["zeros"].load(tile.place(span, stream), lanes).astype(real))
-            for number, row in enumerate(tile.rows):
+            for row, total, result in zip(tile.rows, own_totals, own_results, strict=True):
                 scale, offset = (splat(row.factors[2 * span + at], lanes) for at in range(2))
-                exact = totals[source, number].get().astype(real) - (offset if zeros is None else offset * zeros)
-                row.sums[stream * lanes] = row.sums.load(stream * lanes, lanes) + exact * (scales * scale)
+                result.add(
+                    (total.get().astype(real) - (offset if zeros is None else offset * zeros)) * (scales * scale)
+                )
+    for stream, own_results in zip(tile.streams, results, strict=True):
+        for row, result in zip(tile.rows, own_results, strict=True):
+            row.sums[stream * lanes] = row.sums.load(stream * lanes, lanes) + result.get()
+
+
+def _span_totals(tile: Tile, sources: list[Pointer], span: Expr) -> list[list[Register]]:
+    """The products of the stored levels and the digits, as [slab][row]."""
+    coding, lanes, dot = tile.format.coding, tile.format.slab, dot_for(tile.cpu)
+    run, nibble = coding.run, _repeat(0x0F0F0F0F, lanes)
+    totals = [[Register(_repeat(0, lanes)) for _ in tile.rows] for _ in sources]
+    with loop(0, coding.span * coding.bits // 32, run) as start:
+        for source, at in product(sources if tile.cold else (), range(0, run * lanes, LINE_BYTES // 4)):
+            prefetch(source + (start * lanes + at + _AHEAD_BYTES // 4))
+        # With 8 bits, both nibbles meet the same input, and the high one counts 16 times.
+        for factor, halves in [(1, (0, 1))] if coding.bits == 4 else [(1, (0,)), (16, (1,))]:
+            sums = [[SmallSum(dot) for _ in tile.rows] for _ in sources]
+            # With a count that it could see, LLVM would unroll the loop, regroup the additions, and spill their terms.
+            with loop(start, start + tile.band.arrays["sizes"][1]) as word:
+                stored = [let(source.load(word * lanes, lanes)) for source in sources]
+                levels = [[let(both >> _repeat(4 * half, lanes) & nibble) for half in halves] for both in stored]
+                for number, row in enumerate(tile.rows):
+                    first = span * (coding.span // 4) + word * len(halves)
+                    inputs = [let(splat(row.words[first + place], lanes)) for place in range(len(halves))]
+                    for own, vectors in zip(sums, levels, strict=True):
+                        for pair in zip(vectors, inputs, strict=True):
+                            own[number].add(*pair)
+            for total, small in zip(chain(*totals), chain(*sums), strict=True):
+                total.add(small.total(factor))
+    return totals
 
 
 class GroupedColumn:
@@ -64,7 +75,7 @@ class GroupedColumn:
         padded = let(
             divide(column, coding.group) * coding.spans_of_group * coding.span + remainder(column, coding.group)
         )
-        self._spans, self._span = let(coding.spans(band.inputs)), let(divide(padded, coding.span))
+        self._spans, self._span = coding.spans, let(divide(padded, coding.span))
         self._words, self._word = let(self._spans * (coding.span // fields)), let(divide(padded, fields))
         self._shift = let((remainder(padded, 4) * 8 + divide(remainder(padded, fields), 4) * 4).astype("int32"))
 
@@ -74,7 +85,7 @@ class GroupedColumn:
             slab = let(divide(self._band.first + row + at, lanes))
             tile, stream = divide(slab, STREAMS), remainder(slab, STREAMS)
             words = arrays["levels"].load(
-                ((stream * arrays["tiles"][0] + tile) * self._words + self._word) * lanes, lanes
+                ((stream * arrays["sizes"][0] + tile) * self._words + self._word) * lanes, lanes
             )
             stored = words >> splat(self._shift, lanes) & _repeat((1 << coding.bits) - 1, lanes)
             place = let(((tile * self._spans + self._span) * STREAMS + stream) * lanes)

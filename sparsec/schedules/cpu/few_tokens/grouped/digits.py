@@ -15,16 +15,14 @@ from sparsec.schedules.tir import (
     Index,
     Pointer,
     ceil_div,
-    divide,
-    either,
     function,
     let,
     loop,
     parallel,
-    remainder,
     scratch,
     smaller,
     splat,
+    view,
 )
 
 _LARGEST = 127.0
@@ -45,36 +43,43 @@ class Digits:
     factors: Pointer
     words: Pointer
     coding: Coding
-    spans: Expr
 
     def row(self, token: Index, digit: int) -> tuple[Pointer, Pointer]:
-        number, length = token * self.coding.digits + digit, self.spans * (self.coding.span // 4) + _GAP_WORDS
-        return self.factors + let(number * self.spans * 2), self.words + let(number * length)
+        coding = self.coding
+        number, length = token * coding.digits + digit, coding.spans * coding.span // 4 + _GAP_WORDS
+        return self.factors + number * coding.spans * 2, self.words + number * length
+
+    def from_token(self, token: Index) -> "Digits":
+        """To be read. Its rows are at fixed distances from one address, which spares registers."""
+        return Digits(*map(view, self.row(token, 0)), self.coding)
 
 
 def round_inputs(coding: Coding, cpu: Cpu) -> tirx.PrimFunc:
     with function("round_inputs", (coding, cpu)) as routine:
         x, factors, words = routine.pointer("x"), routine.pointer("factors"), routine.pointer("words", "int32")
-        tokens, inputs = routine.integer("tokens"), routine.integer("inputs")
-        digits = Digits(factors, words, coding, let(coding.spans(inputs)))
+        tokens, _ = routine.integer("tokens"), routine.integer("inputs")
         with (
             parallel(ceil_div(tokens, _TASK_TOKENS)) as task,
             loop(task * _TASK_TOKENS, smaller((task + 1) * _TASK_TOKENS, tokens)) as token,
         ):
-            rows, padded = [digits.row(token, digit) for digit in range(coding.digits)], scratch(coding.span)
-            with loop(digits.spans) as span:
-                group = let(divide(span, coding.spans_of_group) * coding.group)
-                first = let(group + remainder(span, coding.spans_of_group) * coding.span)
-                count, source = let(smaller(group + coding.group, inputs) - first), x + (token * inputs + first)
-
-                def pad() -> None:
-                    padded[0] = splat(0.0, coding.span)
-                    with loop(count) as at:
-                        padded[at] = source[at]
-                    _round_span(padded, rows, span, coding, cpu.lanes)
-
-                either(count >= coding.span, lambda: _round_span(source, rows, span, coding, cpu.lanes), pad)
+            rows = [Digits(factors, words, coding).row(token, digit) for digit in range(coding.digits)]
+            source = _in_whole_spans(x + token * coding.inputs, coding)
+            with loop(coding.spans) as span:
+                _round_span(source + span * coding.span, rows, span, coding, cpu.lanes)
     return routine.built
+
+
+def _in_whole_spans(x: Pointer, coding: Coding) -> Pointer:
+    if coding.spans * coding.span == coding.inputs:
+        return x
+    padded = scratch(coding.spans * coding.span)
+    with loop(coding.spans) as span:
+        padded[span * coding.span] = splat(0.0, coding.span)
+    with loop(ceil_div(coding.inputs, coding.group)) as group:
+        first, own = let(group * coding.group), padded + group * (coding.spans_of_group * coding.span)
+        with loop(smaller(coding.group, coding.inputs - first)) as at:
+            own[at] = x[first + at]
+    return padded
 
 
 def _round_span(source: Pointer, rows: list[tuple[Pointer, Pointer]], span: Expr, coding: Coding, lanes: int) -> None:

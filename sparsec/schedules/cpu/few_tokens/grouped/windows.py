@@ -24,7 +24,7 @@ def multiply_windows(tile: Tile) -> None:
     width = min(4 * cpu.lanes, STEP_BYTES)
     keys = list(product(range(len(tile.streams)), range(len(tile.rows))))
     record = len(keys) * SLAB
-    noted = scratch((tile.spans + 1) * record, "int16")  # [span, after one of zeros][stream][digit row][row]
+    noted = scratch((coding.spans + 1) * record, "int16")  # [span, after one of zeros][stream][digit row][row]
     noted[0] = _repeat(0, "int16", record)
     totals = {
         (key, part): Register(_repeat(0, "int16", width // 2)) for key in keys for part in range(0, STEP_BYTES, width)
@@ -62,7 +62,7 @@ def multiply_windows(tile: Tile) -> None:
     for (source, stream), first in product(enumerate(tile.streams), range(0, SLAB, cpu.lanes)):
         place, lanes = stream * SLAB + first, cpu.lanes
         sums = [Register(splat(0.0, lanes)) for _ in tile.rows]
-        with loop(tile.spans) as span:
+        with loop(coding.spans) as span:
             scales = tile.scales(span, stream, first, lanes)
             for number, (row, own) in enumerate(zip(tile.rows, sums, strict=True)):
                 at = span * record + keys.index((source, number)) * SLAB + first
