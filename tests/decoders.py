@@ -1,8 +1,10 @@
 """Small decoders with a key/value cache, written as their exporters write them, and generation through `run`."""
 
+import copy
 from functools import cache
 
 import numpy as np
+import onnx
 import onnxruntime
 
 import sparsec
@@ -40,6 +42,21 @@ def exported_decoder(names=NAMES, dtype="float32"):
     x = g.layer_norm(g.op("Add", x, join_heads(g, g.op("MatMul", weights, values), FEATURES)), FEATURES)
     g.op("MatMul", x, table.T.copy())
     return g.model(_named(g, "logits"), *((name, dtype) for name in reversed(present)))
+
+
+@cache
+def merged_decoder():
+    """As optimum's merged files: the whole model is in both branches of an If."""
+    model = copy.deepcopy(exported_decoder())
+    graph, outer = model.graph, [port.name for port in model.graph.output]
+    branches = {}
+    for side in ("then", "else"):
+        own = onnx.compose.add_prefix_graph(graph, side, rename_inputs=False)
+        branches[f"{side}_branch"] = onnx.helper.make_graph(own.node, side, [], own.output, own.initializer)
+    del graph.node[:], graph.initializer[:]
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], outer, **branches))
+    return model
 
 
 @cache

@@ -15,6 +15,7 @@ from tests.decoders import (
     exported_decoder,
     greedy,
     logits_of,
+    merged_decoder,
     session,
     text,
 )
@@ -33,6 +34,10 @@ def test_greedy_text_equals_onnxruntimes(kind):
     assert tokens == greedy(session(*kind), text(6), 30)
     assert {type(token) for token in tokens} == {int}
     assert len(set(tokens)) > 5
+
+
+def test_a_merged_file_is_told_whether_it_has_a_past():
+    assert list(sparsec.generate(compiled(merged_decoder), text(6), 9)) == greedy(session(exported_decoder), text(6), 9)
 
 
 def test_it_ends_before_a_stop_token(module):

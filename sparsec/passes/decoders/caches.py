@@ -28,6 +28,8 @@ def keep_caches(precision: int, kernels: CacheKernels) -> tvm.transform.Pass:
 
     def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         def rewrite(graph: Graph) -> None:
+            if not (results := results_of(graph)) or not results[0].same_as(module["main"].body.body):
+                return  # a branch copies what it gives
             for append in list(find_appends(graph, set(module["main"].params))):
                 readers, dtype = _readers(graph, append, append.joined), ir.dtype_of(append.input)
                 halves = kernels.halves

@@ -51,7 +51,8 @@ class Digits:
 
     def from_token(self, token: Index) -> "Digits":
         """To be read. Its rows are at fixed distances from one address, which spares registers."""
-        return Digits(*map(view, self.row(token, 0)), self.coding)
+        factors, words = self.row(token, 0)
+        return Digits(view(factors), view(words), self.coding)
 
 
 def round_inputs(coding: Coding, cpu: Cpu) -> tirx.PrimFunc:
