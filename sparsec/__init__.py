@@ -34,10 +34,11 @@ if TYPE_CHECKING:
     from sparsec.runtime.standalone.session import session
     from sparsec.tools.analyze import analyze
     from sparsec.tools.benchmark import benchmark
+    from sparsec.tools.compress import compress
     from sparsec.tools.profile import profile
     from sparsec.tools.prune import prune
 
-_TOOLS = ("analyze", "benchmark", "profile", "prune")
+_TOOLS = ("analyze", "benchmark", "compress", "profile", "prune")
 _LAZY = {"compile": "sparsec.compiler", "session": "sparsec.runtime.standalone.session"}
 _LAZY |= {name: f"sparsec.tools.{name}" for name in _TOOLS}
 
@@ -56,6 +57,7 @@ __all__ = [
     "analyze",
     "benchmark",
     "compile",
+    "compress",
     "generate",
     "load",
     "profile",

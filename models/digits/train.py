@@ -1,4 +1,4 @@
-"""Train the demo model with gradual magnitude pruning, and write digits.onnx beside this file."""
+"""Train a classifier with gradual magnitude pruning, and write digits.onnx beside this file."""
 
 import itertools
 from pathlib import Path

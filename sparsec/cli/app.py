@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from sparsec.cli import analyze, benchmark, compile, flags, profile, prune, run, terminal, verify
+from sparsec.cli import analyze, benchmark, compile, compress, flags, profile, prune, run, terminal, verify
 from sparsec.errors import OptionError, SparsecError, SparsecWarning
 from sparsec.version import __version__
 
@@ -25,6 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    compress.compress,
     compile.compile,
     run.run,
     verify.verify,
@@ -49,13 +50,13 @@ def _overview(
     ] = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Compile pruned ONNX models into small, fast modules.
+    """Compress ONNX models, and compile them into small, fast modules.
 
     \b
     Example:
-      sparsec prune model.onnx --sparsity 0.9 -o pruned.onnx
-      sparsec compile pruned.onnx
-      sparsec benchmark pruned.onnx pruned.sparsec
+      sparsec compress model.onnx --data samples.npz -o small.onnx
+      sparsec compile small.onnx
+      sparsec benchmark small.onnx small.sparsec
     """
 
 

@@ -25,6 +25,9 @@ def prune(
     calibration: Annotated[
         list[str] | None, Option(metavar="[NAME=]FILE", help="Real inputs, to rank weights by their effect.")
     ] = None,
+    refit: Annotated[
+        bool, Option("--refit", help="Fit the weights that stay to the original's outputs on those inputs.")
+    ] = False,
     include: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Prune only these layers, be they first or last.")
     ] = None,
@@ -56,6 +59,7 @@ def prune(
             pattern=pattern,
             global_ranking=global_ranking,
             calibration=feeds,
+            refit=refit,
             include=include or (),
             exclude=exclude or (),
             sparse_initializers=sparse_initializers,

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from sparsec.frontend.onnx.source import Source
 from sparsec.tools.output import check_output, drafting
 from sparsec.tools.pruning.effects import Drift, input_strengths, measure_drift, split_batch
 from sparsec.tools.pruning.patterns import Rule, choose_zeros, parse_rule
+from sparsec.tools.pruning.refit import Target, refit_layers, within_memory
+from sparsec.tools.pruning.sites import find_sites
 from sparsec.tools.pruning.weights import Weight, find_weights, reasons_to_skip
 from sparsec.tools.pruning.writing import data_file, data_files_of, write_model
-from sparsec.verify.reference import Unavailable
+from sparsec.verify.reference import Feeds, Unavailable
 
 _RETRAIN_FROM_SPARSITY = 0.5
 _STARVED = 0.1  # of the share of weights that the whole model keeps
@@ -57,6 +59,7 @@ def prune(
     sparse_initializers: bool = False,
     compare: bool = True,
     inputs: Mapping[str, Any] | None = None,
+    refit: bool = False,
 ) -> Pruning:
     """Write a pruned copy of `model` to `output`.
 
@@ -64,11 +67,14 @@ def prune(
     "4x1", or N:M such as "2:4". With `calibration` inputs, a weight counts by its magnitude times that of the feature
     that it multiplies. `include` and `exclude` are globs over the names of layers and of their weights. Without
     `include`, embeddings, depthwise convolutions and the first and last layers are left alone. A PyTorch module is
-    exported on `inputs`, or else on `calibration`.
+    exported on `inputs`, or else on `calibration`. With `refit`, the weights that stay are changed so that each layer
+    gives the original's outputs on the calibration inputs as nearly as it can.
     """
     rule = parse_rule(pattern, sparsity, global_ranking)
     if not isinstance(output, str | os.PathLike):
         raise OptionError(f"output must be a file's name; got {output!r:.80}")
+    if refit and calibration is None:
+        raise OptionError("refit needs calibration inputs to fit to")
     path = Path(output)
     check_output(path, model)
     source, _ = open_model(model, calibration if inputs is None else inputs)
@@ -86,10 +92,12 @@ def prune(
     strengths = input_strengths(source, chosen, batches) if batches else {}
     pruned, layers = prune_layers(source, dict(zip(weights, skipped, strict=True)), rule, strengths)
     _warn_of_starved(layers, rule)
+    if refit:
+        pruned, layers = _refitted(source, dict(zip(weights, layers, strict=True)), pruned, rule, batches)
     drift: tuple[Drift, ...] = ()
     with drafting(path) as draft:
         progress.report("writing")
-        write_model(source, draft, pruned, set(pruned) if sparse_initializers else ())
+        write_model(source, draft, pruned, {weight.view.tensor for weight in chosen} if sparse_initializers else ())
         del pruned
         size = sum(file.stat().st_size for file in draft.parent.iterdir())
         if compare:
@@ -133,6 +141,31 @@ def prune_layers(
     return tensors, tuple(layers[weight] for weight in skipped)
 
 
+def _refitted(
+    source: Source,
+    layers: Mapping[Weight, PrunedLayer],
+    pruned: Mapping[str, np.ndarray],
+    rule: Rule,
+    batches: Sequence[Feeds],
+) -> tuple[dict[str, np.ndarray], tuple[PrunedLayer, ...]]:
+    """A global ranking has settled each layer's share of zeros, and refitting settles where they are."""
+    sites = find_sites(source, [weight for weight, layer in layers.items() if not layer.skipped])
+    fitted = {site.weight.view.tensor for site in sites}
+    if unfitted := [x.name for weight, x in layers.items() if not x.skipped and weight.view.tensor not in fitted]:
+        message = f"{unfitted[0]!r} and any like it were pruned but not refitted, as they are shared, masked or stacked"
+        warnings.warn(message, SparsecWarning, stacklevel=3)
+    shares = {site: layers[site.weight].sparsity if rule.across_layers else rule.sparsity for site in sites}
+    targets = {site: Target(replace(rule, sparsity=share, across_layers=False)) for site, share in shares.items()}
+    tensors = {
+        **pruned,
+        **(refit_layers(source, targets, within_memory(source, sites, batches)).tensors if sites else {}),
+    }
+    after = replace(source, constants={**source.constants, **tensors})
+    return tensors, tuple(
+        replace(x, sparsity=float(np.mean(weight.matrix(after) == 0))) for weight, x in layers.items()
+    )
+
+
 def _scores(matrix: np.ndarray, groups: int, strengths: np.ndarray | None) -> np.ndarray:
     scores = np.abs(matrix)
     if strengths is not None:
@@ -160,7 +193,7 @@ def _advise(rule: Rule, drift: Sequence[Drift], calibrated: bool) -> tuple[str, 
     if rule.sparsity >= _RETRAIN_FROM_SPARSITY or any(item.relative_error > _RETRAIN_FROM_ERROR for item in drift):
         advice.append(
             f"Removing {rule.sparsity:.0%} of the weights at once usually costs accuracy, and high sparsity needs "
-            "retraining. This file shows the speed that you can get; docs/pruning.md shows how to keep the accuracy."
+            "retraining. This file shows the speed that you can get; `sparsec compress` keeps the accuracy."
         )
     if drift and not calibrated:
         advice.append(

@@ -70,7 +70,7 @@ def _lowest_in_groups(scores: np.ndarray, size: int, count: int) -> np.ndarray:
 
 def _lowest_blocks(scores: Sequence[np.ndarray], rule: Rule) -> list[np.ndarray]:
     shapes = [(1, matrix.shape[1]) if rule.kind == "channels" else rule.shape for matrix in scores]
-    means = [_block_means(matrix, shape) for matrix, shape in zip(scores, shapes, strict=True)]
+    means = [block_means(matrix, shape) for matrix, shape in zip(scores, shapes, strict=True)]
     if len(means) > 1:
         means = [_sparing(matrix, math.ceil(_LEAST_SHARE * (1 - rule.sparsity) * matrix.size)) for matrix in means]
     flat = np.concatenate([matrix.ravel() for matrix in means])
@@ -105,7 +105,7 @@ def _lowest(values: np.ndarray, count: int) -> np.ndarray:
     return goes
 
 
-def _block_means(scores: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def block_means(scores: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     for axis, side in enumerate(shape):
         if side > 1:
             starts = np.arange(0, scores.shape[axis], side)

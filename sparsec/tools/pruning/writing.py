@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from sparsec.frontend.onnx.reading import wire
 from sparsec.frontend.onnx.reading.storage import Storage
 from sparsec.frontend.onnx.source import Constant, Source
+from sparsec.tools.pruning.tracing import stored
 
 _INLINE_BYTES = 2**31 - 2**26  # protobuf stops at 2 GB, and the nodes need some room
 _EXTERNAL_FROM_BYTES = 1024
@@ -33,7 +34,7 @@ def data_files_of(source: Source) -> set[Path]:
 
 def write_model(source: Source, path: Path, replaced: Mapping[str, np.ndarray], sparse: Collection[str] = ()) -> None:
     """The tensors named in `sparse` become sparse initializers where that is smaller."""
-    model = _without_constants(source)
+    model = without_constants(source)
     dense = {}
     for name, value in {**source.constants, **replaced}.items():
         if not isinstance(value, np.ndarray) or (name in sparse and _smaller_when_sparse(value)):
@@ -55,6 +56,13 @@ def write_model(source: Source, path: Path, replaced: Mapping[str, np.ndarray], 
     path.write_bytes(model.SerializeToString())
 
 
+def whole_model(source: Source) -> onnx.ModelProto:
+    """In memory, so for models under 2 GB."""
+    model = without_constants(source)
+    model.graph.initializer.extend(numpy_helper.from_array(stored(source, name), name) for name in source.constants)
+    return model
+
+
 def _header(source: Source) -> onnx.ModelProto:
     """The original, whose large tensors need not be loaded."""
     if isinstance(source.original, onnx.ModelProto):
@@ -63,7 +71,7 @@ def _header(source: Source) -> onnx.ModelProto:
     return wire.parse(storage.model)
 
 
-def _without_constants(source: Source) -> onnx.ModelProto:
+def without_constants(source: Source) -> onnx.ModelProto:
     old = _header(source)
     computed = {name for node in source.nodes for name in node.output}
     graph = helper.make_graph(

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -20,25 +20,13 @@ _BARS_SHOWN = 24
 
 
 def write_page(path: str | os.PathLike[str], analysis: Analysis, profile: Profile | None = None) -> None:
-    style, script = (Html(files(__package__).joinpath(name).read_text()) for name in ("page.css", "sort.js"))
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     name = Path(analysis.model).name
     how = (
         f"measured on {words.count(profile.threads, 'thread')}, {profile.arch}"
         if profile
         else f"predicted {words.predicted_for(analysis.arch)}"
     )
-    head = [
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=policy),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("link", rel="icon", href="data:,"),
-        tag("title", f"{name} · sparsec"),
-        tag("style", style),
-    ]
     body = [
-        tag("h1", name),
         tag("p", f"{words.shapes(analysis.input_shapes)} · times {how}", class_="note"),
         _headlines(analysis, profile),
         tag("ul", (tag("li", _with_code(remark)) for remark in analysis.advice), id="advice"),
@@ -47,8 +35,23 @@ def write_page(path: str | os.PathLike[str], analysis: Analysis, profile: Profil
         _layers(analysis.layers),
         *([_kernels(profile)] if profile else []),
         _patterns(analysis.layers),
-        tag("script", script),
     ]
+    write_document(path, name, body)
+
+
+def write_document(path: str | os.PathLike[str], name: str, content: Sequence[Html]) -> None:
+    style, script = (Html(files(__package__).joinpath(name).read_text()) for name in ("page.css", "sort.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("link", rel="icon", href="data:,"),
+        tag("title", f"{name} · sparsec"),
+        tag("style", style),
+    ]
+    body = [tag("h1", name), *content, tag("script", script)]
     write_text(Path(path), "<!DOCTYPE html>\n" + tag("html", tag("head", head), tag("body", body), lang="en") + "\n")
 
 
@@ -64,6 +67,10 @@ def _headlines(analysis: Analysis, profile: Profile | None) -> Html:
         figures["overhead factor"] = words.figure(profile.overhead)
     figures["a call"] = words.duration((profile or analysis).seconds)
     figures[f"weights, from {words.size(analysis.dense_bytes)}"] = words.size(analysis.bytes)
+    return headlines(figures)
+
+
+def headlines(figures: Mapping[str, str]) -> Html:
     return tag("dl", (tag("div", tag("dt", label), tag("dd", value)) for label, value in figures.items()))
 
 
@@ -121,7 +128,7 @@ def _what_if(analysis: Analysis) -> Html:
         }
         for answer in analysis.what_if
     )
-    return _section("What if", "The model as sparsec prune would leave it.", _table(rows), id="what-if")
+    return _section("What if", "The model as sparsec prune would leave it.", table(rows), id="what-if")
 
 
 def _layers(layers: Sequence[LayerAnalysis]) -> Html:
@@ -141,7 +148,7 @@ def _layers(layers: Sequence[LayerAnalysis]) -> Html:
         }
         for layer in layers
     )
-    return _section("Layers", "Click a heading to sort.", _table(rows), id="layers")
+    return _section("Layers", "Click a heading to sort.", table(rows), id="layers")
 
 
 def _kernels(profile: Profile) -> Html:
@@ -164,7 +171,7 @@ def _kernels(profile: Profile) -> Html:
     if limits := profile.limits:
         note += f" This machine reaches {words.billions(limits.flops_per_second)} GFLOP/s on a dense product, and "
         note += f"reads {words.billions(limits.bytes_per_second)} GB/s from memory."
-    return _section("Kernels", note, _table(rows), id="kernels")
+    return _section("Kernels", note, table(rows), id="kernels")
 
 
 def _patterns(layers: Sequence[LayerAnalysis]) -> Html:
@@ -221,7 +228,7 @@ def _bars(rows: Sequence[tuple[str, Sequence[float]]], spell: Callable[[float], 
     return tag("div", cells, class_="bars")
 
 
-def _table(rows: Iterable[dict[str, Cell]]) -> Html:
+def table(rows: Iterable[dict[str, Cell]]) -> Html:
     def cell(heading: str, value: Cell) -> Html:
         if isinstance(value, str):
             return tag("td", value, class_=heading if heading in ("layer", "kernel", "reason") else None)

@@ -1,0 +1,1 @@
+"""What needs gradients, and so PyTorch. Nothing else imports it."""

@@ -1,0 +1,64 @@
+"""How much divergence the promise allows.
+
+A score on a few hundred examples is noisy, and a search that trusted it would pick a lucky model. The divergence is
+smooth. So the loss of score is taken to follow it, at a rate that is learnt from all the attempts together.
+"""
+
+import math
+
+import numpy as np
+
+from sparsec.tools.compression.judge import Judge, Verdict
+
+_RATES = np.geomspace(1e-3, 1e4, 400)
+_USUAL_RATE, _RATE_SPREAD = 0.15, 1.0  # of a task's loss to the divergence, and of its logarithm
+_TOP_CHOICE_RATE = 0.3  # of changed top choices to the root of the divergence
+_MISFIT = 0.25  # of the rule itself
+_MARGIN_ERRORS, _MOST_MARGIN = 2.0, 0.3  # standard errors; a share of the loss that is allowed
+_AIM, _BOLDEST = 0.92, 4.0  # the aim is at most so many times the largest divergence seen, or the usual
+
+
+class Steering:
+    def __init__(self, judge: Judge, keep: float) -> None:
+        kinds = {output.kind for output in judge.outputs}
+        self._allowed, self._count, self._verdicts = 1 - keep, judge.count, list[Verdict]()
+        self._choices = not kinds.isdisjoint(("classes", "tokens"))
+        self._power, self._usual = 1.0, _USUAL_RATE
+        if judge.is_agreement:
+            self._power = 1.0 if kinds == {"embeddings"} else 0.5
+            self._usual = _TOP_CHOICE_RATE if self._choices else 1.0
+        self._counts_flips = judge.is_agreement and self._choices
+        error = (
+            math.sqrt(self._allowed / self._count)
+            if self._choices or not judge.is_agreement
+            else self._allowed / math.sqrt(self._count)
+        )
+        self.margin = min(_MARGIN_ERRORS * error, _MOST_MARGIN * self._allowed)
+
+    def learn(self, verdict: Verdict) -> None:
+        if math.isfinite(verdict.loss) and verdict.divergence > 0:
+            self._verdicts.append(verdict)
+
+    def accepts(self, verdict: Verdict) -> bool:
+        expected = (verdict.loss + self._rate() * verdict.divergence**self._power) / 2
+        return verdict.loss <= self._allowed and expected <= self._allowed - self.margin
+
+    @property
+    def limit(self) -> float:
+        """The divergence to aim at."""
+        rate, usual = (
+            (_AIM * (self._allowed - self.margin) / each) ** (1 / self._power) for each in (self._rate(), self._usual)
+        )
+        return min(rate, max([usual, *(_BOLDEST * verdict.divergence for verdict in self._verdicts)]))
+
+    def _rate(self) -> float:
+        log_odds = -0.5 * (np.log(_RATES / self._usual) / _RATE_SPREAD) ** 2
+        for verdict in self._verdicts:
+            expected = np.minimum(_RATES * verdict.divergence**self._power, 1)
+            flips = _TOP_CHOICE_RATE * math.sqrt(verdict.divergence) * (1 if self._choices else 0.2)
+            variance = (expected if self._counts_flips else flips) / self._count + (_MISFIT * expected) ** 2 + 1e-12
+            if self._usual == 1:  # the score is itself the divergence
+                variance = (0.05 * expected) ** 2 + 1e-18
+            log_odds -= 0.5 * ((min(verdict.loss, 1) - expected) ** 2 / variance + np.log(variance))
+        odds = np.exp(log_odds - log_odds.max())
+        return float(np.exp(odds @ np.log(_RATES) / odds.sum()))

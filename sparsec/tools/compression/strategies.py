@@ -1,0 +1,133 @@
+"""Two ways to look for the fastest model within the divergence that the promise allows."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sparsec.tools.compression.allocation import Allocation
+from sparsec.tools.compression.clock import OutOfTime
+from sparsec.tools.compression.network import Network
+from sparsec.tools.compression.probing import probed
+from sparsec.tools.compression.search import Search
+
+if TYPE_CHECKING:
+    from sparsec.tools.compression.distilling.teacher import Teacher
+
+_MOST_ROUNDS, _MOST_REFITS = 7, 10
+_ROUND_OVER_OVERHEAD = 3.5  # so that most of a round's time is spent distilling
+_HEALING = 0.9  # what one more round of distilling leaves of the divergence
+_GROWTH = 0.75  # a round's aim over the next one's
+_BOLDEST_STEP = 0.6  # a later round's time over that of the one before
+_TOO_FAR = 1.35  # times the divergence that was aimed at
+_ALIKE = 0.02  # of two models' times
+
+
+def refit_from_the_original(search: Search) -> None:
+    """One survey serves every attempt."""
+    dense, clock = search.dense, search.clock
+    batches, few = search.sample(dense, 1.5), search.sample(dense, min(6 / len(dense.sites), 1))
+    allocator = search.allocator(dense, batches, probed(dense, search.outputs, few, clock.check))
+    remaining, boldness, tried, took = 0.6, 0.8, list[Allocation](), 0.0
+    while len(tried) < _MOST_REFITS and boldness > 1e-4:
+        if clock.left < took:
+            raise OutOfTime
+        allocation = allocator.within(boldness * search.steering.limit, remaining)
+        if search.best and search.best.seconds <= (1 + _ALIKE) * allocation.seconds:
+            return
+        if any(abs(allocation.seconds / other.seconds - 1) < _ALIKE for other in tried):
+            boldness *= 0.85
+            continue
+        tried.append(allocation)
+        start = clock.spent
+        verdict = search.attempt("refitted", search.refitted(dense, allocation, batches), allocation)
+        remaining = _share_done(verdict.divergence, allocation, remaining)
+        boldness, took = 1.0 if search.attempts[-1].accepted else 0.8 * boldness, clock.spent - start
+
+
+@dataclass(frozen=True)
+class _Stage:
+    network: Network
+    allocation: Allocation | None  # that made it
+    divergence: float
+
+    @property
+    def seconds(self) -> float:
+        return self.allocation.seconds if self.allocation else math.inf
+
+
+class Gradual:
+    """Each round surveys the last round's model, prunes it further, refits it and distils it."""
+
+    def __init__(self, search: Search, teacher: "Teacher") -> None:
+        self._search, self._teacher, self._clock = search, teacher, search.clock
+        self._base = _Stage(search.dense, None, 0.0)
+        # These are learnt as the rounds go.
+        self._left_by_refitting = 1.5  # of the surveyed harm
+        self._left_by_distilling = 0.5  # of that
+        self._overhead = 0.0  # the seconds of a round before its distilling
+        self._caution = 1.0
+
+    def run(self) -> None:
+        search, clock = self._search, self._clock
+        for done in range(_MOST_ROUNDS):
+            base = self._base
+            stage, rounds = self._pruned(_MOST_ROUNDS - done) if clock.left > 2 * self._overhead else (base, 1)
+            share = (clock.left - (rounds - 1) * (0.8 * self._overhead + clock.reserve)) / rounds
+            network = self._teacher.distilled(stage.network, max(share, clock.left / (2 * rounds)))
+            if network is not base.network:
+                method = "refitted" if network is stage.network else "distilled"
+                self._learn(
+                    stage,
+                    _Stage(network, stage.allocation, search.attempt(method, network, stage.allocation).divergence),
+                )
+            if clock.left < 0.02 * clock.seconds:
+                raise OutOfTime
+
+    def _pruned(self, most_rounds: int) -> tuple[_Stage, int]:
+        """The next model to distil, and the number of rounds that there is time for."""
+        search, clock, base, start = self._search, self._clock, self._base, self._clock.spent
+        batches = search.sample(base.network)
+        sensitivity = self._teacher.sensitivity(base.network, batches, clock.check)
+        allocator = search.allocator(base.network, batches, sensitivity)
+        cost = _ROUND_OVER_OVERHEAD * ((self._overhead or 1.7 * (clock.spent - start)) + clock.reserve)
+        rounds = int(np.clip(round((clock.seconds - start) / cost), 1, most_rounds))
+        aim = self._caution * search.steering.limit * _GROWTH ** max(rounds - 1.6, 0 if base.allocation else 0.5)
+        stage, room = base, aim - _HEALING * base.divergence
+        for _ in range(2):  # a refit is cheap beside distilling a model that is far off
+            began, remaining = clock.spent, self._left_by_refitting * self._left_by_distilling
+            allocation = allocator.within(room, remaining, _BOLDEST_STEP * base.seconds if base.allocation else 0)
+            if allocation.seconds > (1 - _ALIKE) * base.seconds:
+                return base, rounds
+            if abs(allocation.seconds / stage.seconds - 1) < _ALIKE:
+                break
+            network = search.refitted(base.network, allocation, batches, sensitivity)
+            stage = _Stage(network, allocation, search.divergence_of(network))
+            added = max(stage.divergence - base.divergence, 0)
+            self._left_by_refitting = _share_done(added, allocation, self._left_by_refitting)
+            self._overhead = self._overhead or clock.spent - start
+            expected = _HEALING * base.divergence + self._left_by_distilling * added
+            too_far = (
+                expected > min(_TOO_FAR * search.steering.limit, 2 * aim) or expected > 1.1 * aim * (rounds == 1) > 0
+            )
+            if not (too_far or expected < 0.6 * aim) or clock.left < (2 if too_far else 8) * (clock.spent - began):
+                break
+        return stage, rounds
+
+    def _learn(self, before: _Stage, after: _Stage) -> None:
+        base, search = self._base, self._search
+        if before is not base and math.inf > before.divergence > base.divergence:
+            left = (after.divergence - _HEALING * base.divergence) / (before.divergence - base.divergence)
+            self._left_by_distilling = float(np.clip(left, 0.1, 1.0) ** 0.7 * self._left_by_distilling**0.3)
+        if before is base or after.divergence <= _TOO_FAR * search.steering.limit:
+            self._base = after
+        self._caution = 1.0 if search.attempts[-1].accepted else 0.85 * self._caution
+
+
+def _share_done(divergence: float, allocation: Allocation, guess: float) -> float:
+    """Of the surveyed harm of pruning."""
+    if allocation.pruning_harm <= 0:
+        return guess
+    found = max(divergence - allocation.rounding_harm, divergence / 2) / allocation.pruning_harm
+    return float(np.clip(found, guess / 8, 30 * guess))
