@@ -52,7 +52,7 @@ def verify(
             terminal.print_json({"passed": False, "error": str(error)})
         raise
     if json:
-        terminal.print_json({"passed": True, "outputs": report.outputs, "shapes": report.shapes})
+        terminal.print_json({"passed": True, "outputs": report.outputs, "shapes": report.shapes, "notes": report.notes})
         return
     rows = [[item.name, f"{item.error:.2g}", f"{item.relative_rms:.2g}"] for item in report.outputs]
     terminal.table(["output", ">largest error", ">relative RMS error"], rows)
@@ -62,6 +62,7 @@ def verify(
 
 def print_verification(report: "Report") -> None:
     terminal.paragraph(
-        f"The answers match onnxruntime's in {words.count(len(report.shapes), 'run')}; "
+        f"The answers match onnxruntime's in {words.count(len(report.shapes), 'run')}"
+        f"{', as far as the warnings allow' if report.notes else ''}; "
         f"the largest error is {max(item.error for item in report.outputs):.2g}."
     )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +11,18 @@ import numpy as np
 from sparsec import progress
 from sparsec.errors import InputError, SparsecWarning, VerificationError
 from sparsec.frontend.onnx.source import Source
+from sparsec.runtime.module import has_general_programs
 from sparsec.verify import patience, sizes
+from sparsec.verify.draws import is_random
 from sparsec.verify.inputs import fill
+from sparsec.verify.judge import Judge
 from sparsec.verify.locate import Locator, Rebuild
-from sparsec.verify.noise import noise_of
 from sparsec.verify.padding import with_hidden_zeroed
 from sparsec.verify.reference import Feeds, Reference, Unavailable
-from sparsec.verify.sensitivity import excusable_rms
 from sparsec.verify.tolerances import Difference, Tolerances
 from sparsec.verify.uses import Uses
 
-_NOTABLE_RMS = 0.15
+_HUGE = 1e8
 
 Answers = Mapping[str, np.ndarray]
 
@@ -30,6 +32,7 @@ class Report:
     outputs: tuple[Difference, ...] = ()  # each at its worst
     shapes: tuple[dict[str, tuple[int, ...]], ...] = ()  # of the inputs of each run
     skipped: str | None = None  # why verification could not run
+    notes: tuple[str, ...] = ()  # what it could check only in part, and why
 
 
 def verify(
@@ -52,32 +55,49 @@ def verify(
     shapes = []
     progress.report("verifying")
     try:
-        reference = Reference(source, seconds=patience.SECONDS_A_RUN)
+        reference = _reference(source)
+        judge = Judge(source, reference, tolerances)
         runs = _generated(uses, module, reference) if inputs is None else _given(source, module, reference, inputs)
         for feeds, got, want in runs:
             shapes.append({name: array.shape for name, array in feeds.items()})
             expected = with_hidden_zeroed(module, feeds, got, want)
             for name in want:
-                difference = tolerances.compare(name, got[name], expected[name])
+                difference = judge.compare(name, feeds, got[name], want[name], expected[name])
                 if not difference.passed:
-                    noise = noise_of(reference, feeds, name, want[name])
-                    rms = excusable_rms(source, feeds, name, want[name]) if tolerances.quantised else 0.0
-                    difference = tolerances.compare(name, got[name], expected[name], noise, rms)
-                if not difference.passed:
-                    del reference, runs  # locating loads the model again
+                    del reference, runs, judge  # locating loads the model again
                     where = Locator(source, feeds, tolerances, rebuild).explain(name)
                     raise VerificationError(
                         f"the output {name!r} differs from onnxruntime's: {difference.detail}, for inputs of shape "
                         f"{_spell(shapes[-1])}. {where}".strip()
                     )
                 worst[name] = max(difference, worst.get(name, difference), key=lambda d: (d.compared > 0, d.error))
-        if not any(difference.compared for difference in worst.values()):
+        if not judge.notes and not any(difference.compared for difference in worst.values()):
             raise Unavailable("onnxruntime's outputs are empty or all NaN; pass real inputs with --inputs")
     except Unavailable as reason:
         warnings.warn(f"{source.label} was not verified: {reason}", SparsecWarning, stacklevel=3)
         return Report(skipped=str(reason))
-    _warn_of_excuses(list(worst.values()), tolerances.narrowing)
-    return Report(tuple(worst.values()), tuple(shapes))
+    notes = {name: f"the output {name!r} {note}" for name, note in judge.notes.items()}
+    unchecked, is_shared = list(judge.unchecked.items()), not reference.left_to_chance.issuperset(worst)
+    del reference, runs, judge
+    for name, feeds in unchecked[:1]:  # each costs a build
+        notes[name] = f"{notes[name]}. {Locator(source, feeds, tolerances, rebuild).extent(name)}".rstrip(". ")
+    said = list(notes.values())
+    if is_random(source) and is_shared:
+        said.insert(0, f"{source.label} is random, so it was compared on one draw, which onnxruntime was given too")
+    if tolerances.narrowing:
+        error = max(difference.relative_rms for difference in worst.values())
+        said = [f"{tolerances.narrowing} changes the outputs by up to {error:.2g} (relative RMS error)"]
+    for note in said:  # a pass that needed more than rounding to explain it is never silent
+        warnings.warn(note, SparsecWarning, stacklevel=3)
+    return Report(tuple(worst.values()), tuple(shapes), notes=tuple(said))
+
+
+def _reference(source: Source) -> Reference:
+    """Some files load only with the optimisations, which fold away nodes that onnxruntime has no kernel for."""
+    try:
+        return Reference(source, seconds=patience.SECONDS_A_RUN)
+    except Unavailable:
+        return Reference(source, seconds=patience.SECONDS_A_RUN, optimised=True)
 
 
 def _check_names(source: Source, module: Any) -> None:
@@ -93,7 +113,7 @@ def _check_names(source: Source, module: Any) -> None:
 def _run(source: Source, module: Any, feeds: Mapping[str, Any]) -> Answers:
     names = [port.name for port in source.outputs]
     try:
-        return dict(zip(names, patience.run_module(module, names, feeds), strict=True))
+        return dict(zip(names, patience.run_module(module, names, feeds, is_random(source)), strict=True))
     except TimeoutError:
         raise Unavailable(f"one run of the module takes more than {patience.SECONDS_A_RUN:g} s") from None
 
@@ -102,7 +122,8 @@ def _given(
     source: Source, module: Any, reference: Reference, inputs: Mapping[str, Any]
 ) -> Iterator[tuple[Feeds, Answers, Answers]]:
     got = _run(source, module, inputs)  # first, since it checks the names, shapes and casts
-    feeds = {port.name: np.array(inputs[port.name], port.dtype, order="C") for port in source.inputs}
+    ports = [port for port in (*source.inputs, *source.overridable) if port.name in inputs]
+    feeds = {port.name: np.array(inputs[port.name], port.dtype, order="C") for port in ports}
     yield feeds, got, reference.run(feeds)
 
 
@@ -134,10 +155,28 @@ def _generated(uses: Uses, module: Any, reference: Reference) -> Iterator[tuple[
         warnings.warn(message, SparsecWarning, stacklevel=4)
     if not done:
         raise Unavailable(f"no generated input suits it, so pass real ones with --inputs ({failures[0]})")
+    if has_general_programs(module) and not (module.padding and module.padding.zeroed):  # which they would compute
+        yield from _unusual(uses, module, reference, declared, done[0])
+
+
+def _unusual(
+    uses: Uses, module: Any, reference: Reference, declared: sizes.Declared, usual: sizes.Shapes
+) -> Iterator[tuple[Feeds, Answers, Answers]]:
+    """One run that should reach a general program: with initializers fed, or else with a size of 1."""
+    defaults = {port.name: uses.source.constants[port.name] for port in module.get_overridable_initializers()}
+    for shapes in [usual] if defaults else sizes.corners(uses, declared, usual):
+        try:
+            feeds, want = _valid_inputs(uses, reference, shapes, 0)
+            feeds = {**feeds, **defaults}
+            got = _run(uses.source, module, feeds)
+        except (Unavailable, InputError):  # onnxruntime takes some sizes only for want of a check
+            continue
+        yield feeds, got, want
+        return
 
 
 def _valid_inputs(uses: Uses, reference: Reference, shapes: sizes.Shapes, seed: int) -> tuple[Feeds, Answers]:
-    """Ordinary values, unless the model fails or gives NaN on them."""
+    """Ordinary values, unless the model fails or gives NaN or huge values on them."""
     runs: list[tuple[Feeds, Answers]] = []
     for mild in (False, True):
         feeds = fill(uses, shapes, seed, padded=not mild, mild=mild)
@@ -150,26 +189,23 @@ def _valid_inputs(uses: Uses, reference: Reference, shapes: sizes.Shapes, seed: 
         runs.append((feeds, want))
         if not any(array.dtype.kind == "f" and np.isnan(array).any() for array in want.values()):
             break
+    if _explodes(runs[-1][1]):
+        feeds = {name: _calmed(array) for name, array in fill(uses, shapes, seed).items()}
+        with suppress(Unavailable):
+            if not _explodes(want := reference.run(feeds)):
+                return feeds, want
     return runs[-1]
 
 
-def _warn_of_excuses(differences: list[Difference], narrowing: str) -> None:
-    """A pass that needed more than rounding to explain it is never silent."""
-    if narrowing:
-        error = max(difference.relative_rms for difference in differences)
-        message = f"{narrowing} changes the outputs by up to {error:.2g} (relative RMS error)"
-        warnings.warn(message, SparsecWarning, stacklevel=4)
-        return
-    for difference in differences:
-        if difference.tie:
-            message = f"the output {difference.name!r} is a choice that rounding can flip: {difference.detail}"
-            warnings.warn(message, SparsecWarning, stacklevel=4)
-        elif difference.detail and difference.relative_rms > _NOTABLE_RMS:
-            message = (
-                f"the output {difference.name!r} is {difference.relative_rms:.2g} from onnxruntime's (relative RMS "
-                "error). Rounding alone moves this model that far, so verification could miss a fault of that size"
-            )
-            warnings.warn(message, SparsecWarning, stacklevel=4)
+def _explodes(answers: Answers) -> bool:
+    return any(array.dtype == np.float32 and not (np.abs(array) < _HUGE).all() for array in answers.values())
+
+
+def _calmed(array: np.ndarray) -> np.ndarray:
+    """A single float is taken for a factor, such as a speed. Masks and integers stay."""
+    if array.dtype.kind != "f" or np.array_equal(array, np.round(array)):
+        return array
+    return np.ones_like(array) if array.size == 1 else array / 16
 
 
 def _spell(shapes: sizes.Shapes) -> str:

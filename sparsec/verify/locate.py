@@ -10,6 +10,8 @@ import onnx
 from sparsec.errors import SparsecError
 from sparsec.frontend.onnx.reading.order import describe, names_read
 from sparsec.frontend.onnx.source import Port, Source
+from sparsec.verify import patience
+from sparsec.verify.draws import is_random
 from sparsec.verify.reference import Feeds, Reference, Unavailable
 from sparsec.verify.tolerances import Tolerances
 
@@ -35,13 +37,32 @@ class Locator:
             return ""
         try:
             return self._search(output, path)
-        except (SparsecError, Unavailable):
+        except (SparsecError, Unavailable, TimeoutError):
             return f"The last layer before it is {self._name(path)}."
 
-    def _search(self, output: str, path: list[onnx.NodeProto]) -> str:
-        # The values that enter layers exist in memory anyway, so exposing them leaves fusion as it was.
+    def extent(self, output: str) -> str:
+        """For an output whose values cannot be compared: a sentence on how much of the way to it agrees."""
+        entries = self._entries(self._upstream(output, set()), output)[:-1]
+        try:
+            wrong = self._wrong(entries) if entries else []
+        except (SparsecError, Unavailable, TimeoutError):
+            return ""
+        if len(wrong) == len(entries):
+            return ""
+        sentence = f"In a second build, the inputs of {len(entries) - len(wrong)} of its {len(entries)} layers agree"
+        if not wrong:
+            return f"{sentence}."
+        return (
+            f"{sentence}; the first that does not comes from {describe(self._source.nodes[self._position[wrong[0]]])}."
+        )
+
+    def _entries(self, path: list[onnx.NodeProto], output: str) -> list[str]:
+        """The values that enter layers exist in memory anyway, so exposing them leaves fusion as it was."""
         entries = [node.input[0] for node in path if _is_layer(node) and node.input[0] in self._position]
-        entries = sorted({*entries, output} & (self._varying | {output}), key=self._position.__getitem__)
+        return sorted({*entries, output} & (self._varying | {output}), key=lambda name: self._position.get(name, 0))
+
+    def _search(self, output: str, path: list[onnx.NodeProto]) -> str:
+        entries = self._entries(path, output)
         first = self._first_wrong(entries)
         if first is None:
             return (
@@ -61,16 +82,17 @@ class Locator:
         return f"The first layer that differs is {self._name(before)}, or what follows it: {describe(node)} is wrong."
 
     def _first_wrong(self, names: Sequence[str]) -> str | None:
+        return next(iter(self._wrong(names)), None)
+
+    def _wrong(self, names: Sequence[str]) -> list[str]:
         if self._rebuild is None:
             raise Unavailable
         want = Reference(self._source, names).run(self._feeds)
         names = [name for name in names if isinstance(want[name], np.ndarray)]
         outputs = tuple(Port(name, want[name].dtype.name, None) for name in names)
-        got = self._rebuild(replace(self._source, outputs=outputs)).run(None, self._feeds)
-        for name, value in zip(names, got, strict=True):
-            if not self._tolerances.compare(name, value, want[name]).passed:
-                return name
-        return None
+        module = self._rebuild(replace(self._source, outputs=outputs))
+        got = zip(names, patience.run_module(module, names, self._feeds, is_random(self._source)), strict=True)
+        return [name for name, value in got if not self._tolerances.compare(name, value, want[name]).passed]
 
     def _upstream(self, name: str, stop: set[str]) -> list[onnx.NodeProto]:
         """The nodes that compute a value from those in `stop`, in the order in which they run."""

@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sparsec.runtime.module import Module
+from sparsec.runtime.module import Module, with_draws_held
 
 SECONDS_A_RUN = 60.0
 
 
-def run_module(module: Any, names: Sequence[str], feeds: Mapping[str, Any]) -> Any:
-    """Raises TimeoutError."""
+def run_module(module: Any, names: Sequence[str], feeds: Mapping[str, Any], is_random: bool = False) -> Any:
+    """Raises TimeoutError. A random model gets the draw that `Reference` has."""
     if isinstance(module, Module):
-        module = module.with_threads(module.threads)  # the caller's own must get no deadline
+        # The caller's own handle must get no deadline.
+        module = with_draws_held(module) if is_random else module.with_threads(module.threads)
         module._library().watch(threading.current_thread(), time.monotonic() + SECONDS_A_RUN)
     return module.run(names, feeds)
 

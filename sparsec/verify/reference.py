@@ -9,22 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 
+from sparsec.frontend.onnx.reading.order import all_nodes
 from sparsec.frontend.onnx.source import Source
+from sparsec.verify import draws, unsigned
 from sparsec.verify.patience import run_session
 
 Feeds = Mapping[str, np.ndarray]
 
 PORTABLE_IR_VERSION = 10
-# Without VNNI, onnxruntime's kernels for these lose the sums that pass 16 bits, unless it is told to take care.
-_SATURATING = (
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
-    "DynamicQuantizeMatMul",
-    "QAttention",
-    "QGemm",
-    "QLinearMatMul",
-    "QLinearConv",
-)
 
 
 class Unavailable(Exception):
@@ -33,7 +25,12 @@ class Unavailable(Exception):
 
 class Reference:
     def __init__(
-        self, source: Source, probes: Sequence[str] = (), constants: Feeds | None = None, seconds: float = math.inf
+        self,
+        source: Source,
+        probes: Sequence[str] = (),
+        constants: Feeds | None = None,
+        seconds: float = math.inf,
+        optimised: bool = False,
     ) -> None:
         """`probes` are inner values that `run` is to return as well. `constants` replace the file's own.
 
@@ -48,16 +45,17 @@ class Reference:
             patch.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         for name in self._names[len({port.name for port in source.outputs}) :]:
             patch.graph.output.add(name=name)
-        try:
+        errors = []
+        for edited in (True, False) if _needs_edits(source) else (False,):
             try:
-                self._session = _session(source, patch)
-            except Exception as error:
-                if "IR version" not in str(error):
-                    raise
-                patch.ir_version = PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
-                self._session = _session(source, patch)
-        except Exception as error:  # onnxruntime's errors have no common base
-            raise Unavailable(f"onnxruntime cannot load the model: {_brief(error)}") from error
+                model, shared = _edited(source) if edited else (source.original, set())
+                self._session = _session(model, source, patch, optimised)
+            except Exception as error:  # onnxruntime's errors have no common base
+                errors.append(error)
+                continue
+            self.left_to_chance = draws.left_to_chance(source, shared)  # values whose random numbers are its own
+            return
+        raise Unavailable(f"onnxruntime cannot load the model: {_brief(errors[-1])}") from errors[-1]
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         try:
@@ -72,32 +70,51 @@ class Reference:
         raise Unavailable(f"one run in onnxruntime takes more than {self._seconds:g} s")
 
 
-def _session(source: Source, patch: onnx.ModelProto) -> Any:
+def _needs_edits(source: Source) -> bool:
+    return draws.is_random(source) or any(node.op_type in unsigned.SLOTS for node in all_nodes(source.nodes))
+
+
+def _edited(source: Source) -> tuple[bytes, set[str]]:
+    """The model, and the random values in it that are now the module's."""
+    model = onnx.ModelProto.FromString(_serialised(source.original))
+    unsigned.make_weights_unsigned(model)
+    shared = draws.share_draws(model, source)
+    return model.SerializeToString(), shared
+
+
+def _serialised(model: Path | bytes | onnx.ModelProto) -> bytes:
+    if isinstance(model, onnx.ModelProto):
+        return model.SerializeToString()
+    return model.read_bytes() if isinstance(model, Path) else model
+
+
+def _session(model: Path | bytes | onnx.ModelProto, source: Source, patch: onnx.ModelProto, optimised: bool) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # compiling must not report to anyone
     import onnxruntime  # here, since a missing or broken one only means that verification cannot run
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
+    options.enable_mem_reuse = False  # it would take two sizes of one name to be equal
     options.intra_op_num_threads = len(os.sched_getaffinity(0))  # left to itself it would pin its threads
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if any(node.op_type in _SATURATING for node in source.nodes):
-        options.add_session_config_entry("session.x64quantprecision", "1")  # an optimiser of this level obeys it
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    if isinstance(source.original, Path):
+        folder = str(source.original.parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
 
-    original, extra = source.original, patch.SerializeToString()
-    model: str | bytes
-    # Protobuf merges messages that follow one another, so the patch is simply appended.
-    if isinstance(original, onnx.ModelProto):
-        model = original.SerializeToString() + extra
-    elif isinstance(original, Path) and extra:
-        model = original.read_bytes() + extra
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(original.parent))
-    else:
-        model = str(original) if isinstance(original, Path) else original + extra
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    def load(extra: bytes) -> Any:
+        """Protobuf merges messages that follow one another, so the patch is simply appended."""
+        whole = str(model) if isinstance(model, Path) and not extra else _serialised(model) + extra
+        return onnxruntime.InferenceSession(whole, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+    try:
+        return load(patch.SerializeToString())
+    except Exception as error:
+        if "IR version" not in str(error):  # onnx stamps its own, often newer than onnxruntime's
+            raise
+    return load(patch.SerializeToString() + onnx.ModelProto(ir_version=PORTABLE_IR_VERSION).SerializeToString())
 
 
 def _check_memory(source: Source) -> None:

@@ -97,6 +97,21 @@ def _lower_half(spectrum: Term) -> Term:
     return Term(spectrum.graph, part(spectrum.graph, spectrum.value, 1, 0, spectrum.shape[1] // 2 + 1))
 
 
+@operator("Div", first=True)
+def slope_of_a_phase(node: Node) -> Value:
+    """PyTorch exports atan2(y, x) as Atan(y / x) and a Where, which loses that it is 0 at the origin.
+
+    A transform of a constant signal has exact zeros here, where onnxruntime's has rounding errors and so no NaN.
+    """
+    readers = node.scope.consumers[node.proto.output[0]]
+    if [reader.op_type for reader in readers] != ["Atan"]:
+        return NotImplemented
+    if not any(reader.op_type == "Where" for reader in node.scope.consumers[readers[0].output[0]]):
+        return NotImplemented
+    y, x = (Term(node.graph, value) for value in node.values())
+    return (y.apply("equal", 0) & x.apply("equal", 0)).choose(0, y / x).value
+
+
 @operator("MelWeightMatrix")
 def mel_weights(node: Node) -> Value:
     """Triangles between whole frequency bins."""

@@ -43,3 +43,14 @@ def test_a_mel_spectrogram():
     assert not module.run(None, feeds[1])[0][:, :, [0, -1], 1].any()
     with pytest.raises(sparsec.SparsecError, match=r"STFT.*holds a frame of 40"):
         module.run(None, {"x": g.random(1, 39, 1)})
+
+
+def test_the_phase_of_a_constant_signal_is_a_number():
+    g = Graph()
+    real, imaginary = g.op("Split", g.op("DFT", g.input("x", [2, 4, 1])), axis=2, num_outputs=2, outputs=2)
+    angle = g.op("Atan", g.op("Div", imaginary, real))
+    turned = g.op("Where", g.op("Greater", imaginary, 0.0), g.op("Add", angle, np.pi), g.op("Sub", angle, np.pi))
+    module = sparsec.compile(g.model(g.op("Where", g.op("Less", real, 0.0), turned, angle)), verify=False)
+    signal = np.float32([[1, 1, 1, 1], [1, 2, 4, 0]])
+    (phase,) = module.run(None, {"x": signal[..., None]})
+    np.testing.assert_allclose(phase[..., 0], np.angle(np.fft.fft(signal)), atol=1e-6)
