@@ -188,7 +188,11 @@ def _lower(planned: Plan, decoder: Decoder | None) -> backend.Lowered:
 def _padding(planned: Plan) -> Padding | None:
     with blaming("looking for padding"):
         padding = padding_of(planned.ir_module, planned.options.skip_padding)
-    return padding if planned.target.complete_attention else padding and Padding(False, "only a CPU can leave it out")
+    if padding and padding.skipped and not planned.target.keep_tokens:
+        return Padding(
+            False, "a GPU skips it only with skip_padding=True (--skip-padding), as the host must wait for it"
+        )
+    return padding
 
 
 def _lower_general(usual: Plan, general: General) -> Iterator[tvm.IRModule]:

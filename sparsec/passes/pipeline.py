@@ -44,7 +44,7 @@ def planning_passes(
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
     fusions = [
         move_fake_quantise(),
-        fuse_attention(target.complete_attention),
+        fuse_attention(target.rounds_attention),
         relax.transform.EliminateCommonSubexpr(),
     ]
     return [
@@ -75,7 +75,7 @@ def planning_passes(
 def lowering_passes(options: Options, target: "Target") -> list[tvm.transform.Pass]:
     """After these, `main` only calls kernels."""
     return [
-        *([drop_padding(options.skip_padding)] if target.complete_attention else []),
+        *([drop_padding(options.skip_padding, target.keep_tokens)] if target.keep_tokens else []),
         *([merge_siblings()] if options.fuse else []),
         expand_fake_quantise(),
         *target.layouts,

@@ -22,6 +22,7 @@ from sparsec.passes.lower.tied_tables import share_tied_tables
 from sparsec.schedules.cpu.cache import append_kernel, convert_kernel, converts_halves
 from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.schedules.cpu.encodings import encodings_of
+from sparsec.schedules.cpu.padding import keep_tokens
 from sparsec.targets.target import Rates, Target
 
 
@@ -88,7 +89,8 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
             assign_layouts(),
             lower_attention(cpu),
         ),
-        complete_attention=True,
+        rounds_attention=True,
+        keep_tokens=keep_tokens,
     )
 
 

@@ -12,6 +12,7 @@ from sparsec.passes.lower.heads_in_place import read_heads_in_place
 from sparsec.passes.lower.keep_halves import keep_halves
 from sparsec.schedules.cuda.cache import append_kernel, convert_kernel
 from sparsec.schedules.cuda.default import CUDA_LIBRARY
+from sparsec.schedules.cuda.padding import keep_tokens
 from sparsec.targets.target import Rates, Target
 
 
@@ -31,5 +32,6 @@ def cuda_target(gpu: Gpu, options: Options) -> Target:
             keep_caches(options.precision, CacheKernels(append_kernel, convert_kernel, halves=True)),
             keep_halves(options),
         ),
+        keep_tokens=keep_tokens if options.skip_padding else None,  # the host must wait for their count
         feature_multiple=8,  # rows are loaded in chunks of 16 bytes
     )

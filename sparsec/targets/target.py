@@ -15,7 +15,7 @@ from sparsec.passes.fuse.steps import MATCHERS
 from sparsec.passes.fuse.steps.match import Matcher
 from sparsec.passes.lower.operators import Rule
 from sparsec.passes.select.site import Site
-from sparsec.schedules.cpu.default.library import Library
+from sparsec.schedules.cpu.default.library import Builder, Library
 
 
 @dataclass(frozen=True)
@@ -42,5 +42,6 @@ class Target:
     rewrites: tuple[Pass, ...] = ()  # of the planned graph, which only this target has kernels for
     layouts: tuple[Pass, ...] = ()  # decide how the activations are held
     feature_multiple: int = 1  # dead features are dropped only down to a multiple of this
-    complete_attention: bool = False  # its kernel takes every field of `Attention`, a packed batch among them
+    rounds_attention: bool = False  # its attention kernel can quantise the scores
+    keep_tokens: Builder | None = None  # the kernel that finds a batch's real tokens, if padding is to be skipped
     foreign_formats: tuple[Named, ...] = ()  # others have them, so that naming one is not a slip of the pen

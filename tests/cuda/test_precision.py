@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import sparsec
 from benchmarks.gpu.device.cases import make_weight
 from tests.cuda import models
 from tests.cuda.test_models import check
@@ -120,3 +121,8 @@ def test_groups_that_no_kernel_can_read_are_widened_with_a_reason(emulator):
     weight = g.op("DequantizeLinear", g.rng.integers(-9, 9, (24, 16), np.int8), g.random(3, 16), axis=0, block_size=8)
     module = check(g.model(g.op("MatMul", g.input("x", [2, 24]), weight)), {"x": g.random(2, 24)})
     assert "groups of a multiple of 16" in module.layers[0].reason
+
+
+def test_compile_verifies_a_module_of_lower_precision(emulator):
+    with pytest.warns(sparsec.SparsecWarning, match=r"precision=16 changes the outputs by up to 0\.000"):
+        sparsec.compile(models.bert(layers=1)[0], "cuda", input_shapes={"ids": (1, 16), "mask": (1, 16)}, precision=16)

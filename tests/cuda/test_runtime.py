@@ -248,6 +248,23 @@ def test_threads_share_a_module_and_closing_frees_everything(emulator):
     assert increase(emulator, ["objects"], lambda: (use(), gc.collect())) == [0]
 
 
+def test_trim_gives_back_all_but_the_outputs_that_are_held(emulator, module):
+    inputs = {name: emulator.tensor(array) for name, array in feed().items()}
+    module._library()
+    gc.collect()
+    held = []
+
+    def use():
+        held.extend(module.run(None, inputs))
+        module.run(None, inputs)
+        module.run(None, feed(count=50))
+        module.trim()
+
+    assert increase(emulator, ["objects"], use) == [1]
+    assert_right(held[0], feed())
+    assert_right(module.run(None, inputs)[0], feed())
+
+
 def test_running_out_of_memory_is_an_error_that_passes(emulator, module):
     module.run(None, feed())
     with setting(emulator, "free_bytes", 1000), pytest.raises(sparsec.ModuleError, match=r"out of memory.*smaller"):

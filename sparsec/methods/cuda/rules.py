@@ -10,9 +10,9 @@ from sparsec.ops import Chain
 from sparsec.ops.attention import Attention
 from sparsec.ops.cache import Room
 from sparsec.passes.graph import Var
-from sparsec.passes.lower.kernel_calls import bind_kernel
+from sparsec.passes.lower.kernel_calls import Arguments, bind_kernel
 from sparsec.passes.lower.operators import Lowering
-from sparsec.passes.shapes import tokens_of
+from sparsec.passes.shapes import simplified, tokens_of
 from sparsec.schedules.cuda.attention import attention_function
 from sparsec.schedules.cuda.chain import chain_function
 
@@ -30,10 +30,13 @@ def lower_attention(lowering: Lowering, var: Var) -> None:
     graph = lowering.graph
     if spec := graph.spec(var, Attention):
         arguments = graph.arguments(var)
-        queries, keys = (ir.shape_of(arguments[at])[-2] for at in (0, 1))
+        sizes = [ir.shape_of(var)[0], *(ir.shape_of(arguments[at])[-2] for at in (0, 1))]
         dtypes = tuple(ir.dtype_of(tensor) for tensor in (*arguments[:3], var))
         function = attention_function(spec, lowering.options.precision < 32, dtypes)
         mask_sizes = ir.shape_of(arguments[-1])[:3] if spec.masked else []
         caches = [tensor for heads, tensor in zip(spec.operands, arguments, strict=False) if heads.layout == "cache"]
-        rooms = [graph.emit(ir.call(Room(), [cache], relax.ShapeType(ndim=1)), var) for cache in caches]
-        bind_kernel(graph, var, function, [*arguments, ir.shape_of(var)[0], queries, keys, *mask_sizes, *rooms])
+        rooms: Arguments = [graph.emit(ir.call(Room(), [cache], relax.ShapeType(ndim=1)), var) for cache in caches]
+        if spec.packed:
+            sequences, length = simplified(ir.shape_of(arguments[-3])[0] - 1), ir.shape_of(arguments[-1])[3]
+            sizes, rooms = [sequences, length, length], [sizes[1]] * 3
+        bind_kernel(graph, var, function, [*arguments, *sizes, *mask_sizes, *rooms])

@@ -316,7 +316,7 @@ def scan_lanes(value: Expr, lane: Expr) -> Expr:
 
 
 def across_threads(value: Expr, thread: Expr, threads: int, combine: Combine = operator.add) -> Expr:
-    """Reduce over a warp, or over a whole block of more threads. Not for use in a loop."""
+    """Reduce over a warp, or over a whole block of more threads. In a loop, a barrier must end each turn."""
     total = across_lanes(value, WARP, combine)
     if threads == WARP:
         return total

@@ -13,11 +13,12 @@ from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.padding.packing import pack
 from sparsec.passes.lower.padding.region import Obstacle, Region, batches_of, find_region, other_attention
 from sparsec.runtime.manifest import Padding
+from sparsec.schedules.cpu.default.library import Builder
 
 Outputs = Mapping[Var, list[int]]  # the outputs that each variable is; a tuple of outputs is none of them
 
 
-def drop_padding(zero_outputs: bool) -> tvm.transform.Pass:
+def drop_padding(zero_outputs: bool, keep_tokens: Builder) -> tvm.transform.Pass:
     """With `zero_outputs`, also where an output has a row for each token."""
 
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
@@ -26,7 +27,7 @@ def drop_padding(zero_outputs: bool) -> tvm.transform.Pass:
         def rewrite(graph: Graph) -> None:
             for region in _regions(graph, outputs, zero_outputs):
                 if isinstance(region, Region):
-                    pack(graph, region)
+                    pack(graph, region, keep_tokens)
 
         return graph_pass("DropPadding", rewrite)(module)
 

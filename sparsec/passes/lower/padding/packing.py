@@ -17,16 +17,17 @@ from sparsec.passes.lower.kernel_calls import kernel_call
 from sparsec.passes.lower.padding.region import Exit, Region
 from sparsec.passes.shapes import float_tensor, is_view, reshaped, same_shape, same_size, simplified
 from sparsec.passes.tokenwise import argument_axes, rebuilt, shape_of, tensors_of
-from sparsec.schedules.cpu.padding import HIDDEN, keep_tokens
+from sparsec.schedules.cpu.default.library import Builder
+from sparsec.schedules.cpu.padding import HIDDEN
 
 
-def pack(graph: Graph, region: Region) -> None:
+def pack(graph: Graph, region: Region, keep_tokens: Builder) -> None:
     graph.postpone(region.later)
-    _Packing(graph, region).run()
+    _Packing(graph, region, keep_tokens).run()
 
 
 class _Packing:
-    def __init__(self, graph: Graph, region: Region) -> None:
+    def __init__(self, graph: Graph, region: Region, keep_tokens: Builder) -> None:
         self._graph, self._region, self._tokens = graph, region, region.tokens
         self._members = [var for var in graph if var in region.axes]
         self._place = self._members[0]
@@ -34,7 +35,7 @@ class _Packing:
         self._packed: dict[relax.Expr, relax.Expr] = {}
         self._gathered: dict[tuple[relax.Expr, int, int, bool], relax.Expr] = {}
         self._wanted = {way: self._wanted_by(way) for way in region.exits}
-        self._slots, rows, self._offsets, count = self._choose_tokens()
+        self._slots, rows, self._offsets, count = self._choose_tokens(keep_tokens)
         self._count = graph.measure(count, self._place)
         self._rows = self._emit(op.strided_slice(rows, [0], [0], [self._count], assume_inbound=True))
 
@@ -59,7 +60,7 @@ class _Packing:
     def _reshape(self, tensor: relax.Expr, shape: Sequence[Size]) -> relax.Expr:
         return reshaped(self._graph, tensor, shape, self._place)
 
-    def _choose_tokens(self) -> list[Var]:
+    def _choose_tokens(self, keep_tokens: Builder) -> list[Var]:
         """The results of `keep_tokens`."""
         wanted = functools.reduce(lambda a, b: self._emit(op.maximum(a, b)), self._wanted.values())
         masks = [word for mask in self._region.masks for word in (mask, *ir.shape_of(mask)[:3])]

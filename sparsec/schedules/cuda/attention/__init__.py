@@ -18,6 +18,7 @@ from sparsec.schedules.cuda.attention.head import Arguments
 def attention_function(spec: Attention, half: bool, dtypes: tuple[str, ...]) -> tirx.PrimFunc:
     """f(the operator's arguments, batch, queries, keys, the mask's first three sizes, each cache's room, result).
 
+    A packed batch has the sizes of the padded one, and each operand has a room: the count of all the kept tokens.
     `dtypes` are those of the query, key, value and result. If `half`, the tensor cores multiply in fp16.
     """
     with tir.function("attention", (spec, half, dtypes, "cuda")) as function:

@@ -27,9 +27,8 @@ class Operand:
     array: Array
     tables: tuple[Array, ...]
     tokens: Expr
-    room: Expr | None  # of a cache: the tokens from one head to the next
-    batch: Expr
-    head: Expr
+    first_row: Expr  # of the sequence, among the tokens of all
+    start: Expr  # of the head's first token
 
     def read(self, token: Expr, feature: Expr) -> Expr:
         """Zero beyond the last token and the last feature."""
@@ -72,15 +71,12 @@ class Operand:
         return present, tir.let(tirx.Select(present, self._start(token) + feature, wide(0)))
 
     def _start(self, token: Expr) -> Expr:
-        heads = self.heads
-        if heads.layout == "tokens":
-            row = wide(self.batch) * self.tokens + token
-            return tir.let(row * heads.features + heads.start + self.head * heads.step)
-        room = self.tokens if self.room is None else self.room
-        return tir.let(((wide(self.batch) * heads.count + self.head) * room + token) * heads.size)
+        return tir.let(
+            self.start + wide(token) * (self.heads.features if self.heads.layout == "tokens" else self.heads.size)
+        )
 
     def _rotated(self, token: Expr, feature: Expr) -> Expr:
-        heads, row, start = self.heads, wide(self.batch) * self.tokens + token, self._start(token)
+        heads, row, start = self.heads, self.first_row + token, self._start(token)
         value, half = device.holding(self.array.floats(start + feature)), heads.rotated // 2
         if heads.rotated:
             with device.provided(feature < heads.rotated, heads.rotated < heads.size):
@@ -107,32 +103,45 @@ class Arguments:
             tuple(device.argument(function, name) for name in ("cos", "sin") if heads.rotated)
             for heads in spec.operands
         ]
+        self.packing = [device.argument(function, name, "int64") for name in ("offsets", "rows") if spec.packed]
         self.mask = device.argument(function, "mask") if spec.masked else None
-        self._batches, self.queries, self._keys = (narrow(function.integer(n)) for n in ("batches", "queries", "keys"))
+        self._batches, self.queries, self.keys = (narrow(function.integer(n)) for n in ("batches", "queries", "keys"))
         self.mask_shape = [narrow(function.integer("mask_size")) for _ in range(3 * spec.masked)]
-        self._rooms = [function.integer("room") if heads.layout == "cache" else None for heads in spec.operands]
+        self._rooms = [
+            function.integer("room") if heads.layout == "cache" or spec.packed else None for heads in spec.operands
+        ]
         self.result = device.argument(function, "result", dtypes[3])
 
     @contextmanager
     def launch(self, tile: int, threads: int = THREADS) -> Iterator[tuple["Head", Expr, Expr]]:
         """A block for each `tile` queries of a head. Yields the head, the first query and the thread."""
         count, tiles = self.spec.query.count, tir.let(blocks_of(self.queries, tile))
-        lengths = (self.queries, self._keys, self._keys)
         with device.launch(wide(self._batches) * count * tiles, threads) as (block, thread):
             pair, number = split(block, tiles)
             batch, head = split(pair, count)
-            operands = (
-                Operand(heads, array, own, tokens, room, batch, split(head, count // heads.count)[0])
-                for heads, array, own, tokens, room in zip(
-                    self.spec.operands, self._arrays, self._tables, lengths, self._rooms, strict=True
-                )
-            )
-            yield Head(self, *operands), tir.let(number * tile), thread
+            found = Head(self, batch, head, *(self._operand(at, batch, head) for at in range(3)))
+            with device.provided(number * tile < found.query.tokens, self.spec.packed):
+                yield found, tir.let(number * tile), thread
+
+    def _operand(self, at: int, batch: Expr, query_head: Expr) -> Operand:
+        """A packed batch is one sequence, of which each of the original ones is a part."""
+        heads, tokens, room = self.spec.operands[at], self.keys if at else self.queries, self._rooms[at]
+        head, first_row = split(query_head, self.spec.query.count // heads.count)[0], wide(batch) * tokens
+        if self.packing:
+            first_row = tir.let(self.packing[0][batch])
+            tokens, start = narrow(self.packing[0][batch + 1] - first_row), (wide(head) * room + first_row) * heads.size
+        else:
+            start = (wide(batch) * heads.count + head) * (tokens if room is None else room) * heads.size
+        if heads.layout == "tokens":
+            start = first_row * heads.features + heads.start + head * heads.step
+        return Operand(heads, self._arrays[at], self._tables[at], tokens, tir.let(first_row), tir.let(start))
 
 
 @dataclass(frozen=True)
 class Head:
     arguments: Arguments
+    batch: Expr
+    number: Expr
     query: Operand
     key: Operand
     value: Operand
@@ -147,9 +156,9 @@ class Head:
                 scaled = tirx.tanh(scaled / real(cap)) * real(cap)
             if given.mask is None:
                 return scaled
-            for at, size in zip((self.query.batch, self.query.head, token), given.mask_shape, strict=True):
+            for at, size in zip((self.batch, self.number, self._padded(token)), given.mask_shape, strict=True):
                 row = row * size + tirx.min(at, size - 1)
-            return scaled + given.mask[row * self.key.tokens + key]
+            return scaled + given.mask[row * given.keys + self._padded(key)]
 
         return device.guarded(key < self.key.tokens, masked, -inf)
 
@@ -158,9 +167,16 @@ class Head:
         query, size = self.query, self.value.heads.size
         is_zero = tirx.Not(mass > real(0)) if self.arguments.spec.zero_nan else self.key.tokens == 0
         with tir.when(tirx.all(token < query.tokens, feature < size)):
-            start = ((wide(query.batch) * query.tokens + token) * query.heads.count + query.head) * size
+            start = ((query.first_row + token) * query.heads.count + self.number) * size
             values = [tirx.Select(is_zero, real(0), total / mass) for total in totals]
             self.arguments.result.store_floats(start + feature, values)
+
+    def _padded(self, token: Expr) -> Expr:
+        """Its place in the mask."""
+        if not self.arguments.packing:
+            return token
+        row = self.arguments.packing[1][self.query.first_row + tirx.min(token, self.query.tokens - 1)]
+        return narrow(row - wide(self.batch) * self.arguments.keys)
 
 
 class Softmax:
