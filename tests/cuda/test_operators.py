@@ -1,10 +1,14 @@
-"""Operators that the importer writes as formulas and loops, on the emulator."""
+"""The rarer operators and kinds of model, on the emulator."""
 
 import numpy as np
+import pytest
 from onnx import helper
 
 import sparsec
+from tests.cuda.test_models import check
+from tests.frontend.onnx.test_programs import with_defaults
 from tests.graphs import Graph, assert_matches_onnxruntime
+from tests.passes import test_stacks
 
 
 def test_transforms_sampling_sorting_and_determinants(emulator):
@@ -37,3 +41,46 @@ def test_general_programs_and_random_numbers(emulator):
         feeds = {"x": g.random(rows, 8), "other": g.random(others, 8), **more}
         for got, right in zip(on_gpu.run(None, feeds), on_cpu.run(None, feeds), strict=True):
             np.testing.assert_allclose(got, right, atol=1e-5, strict=True)
+
+
+def test_sizes_are_broadcast_at_run_time_also_on_device_tensors(emulator):
+    g = Graph()
+    model = g.model(g.op("Add", g.linear(g.input("x", ["batch", 16]), 16, 8), g.input("extra", ["batch", 8])))
+    feeds = [{"x": g.random(n, 16), "extra": g.random(m, 8)} for n, m in ((5, 5), (5, 1), (1, 5))]
+    module = check(model, *feeds)
+    resident = module.run(None, {name: emulator.tensor(array) for name, array in feeds[2].items()})
+    np.testing.assert_array_equal(resident[0], module.run(None, feeds[2])[0])
+    with pytest.raises(sparsec.InputError, match="needs"):
+        module.run(None, {"x": g.random(2, 16), "extra": g.random(3, 8)})
+
+
+def test_an_initializer_can_be_overridden(emulator):
+    g = Graph()
+    model, feed = with_defaults(g, g.op("MatMul", g.input("x", [2, 4]), g.random(4, 3))), {"x": g.random(2, 4)}
+    check(model, feed, feed | {"c0": g.random(4, 3)})
+
+
+def test_random_numbers_are_new_at_each_call_of_a_graph(emulator):
+    g = Graph()
+    model = g.model(g.op("Softmax", g.op("RandomUniformLike", g.input("x", [2000]), seed=1.0)))
+    module, feed = sparsec.compile(model, "cuda", verify=False), {"x": np.zeros(2000, np.float32)}
+    draws = np.log([module.run(None, feed)[0] for _ in range(4)])
+    assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < 0.1
+    np.testing.assert_allclose(draws.std(axis=1), 12**-0.5, rtol=0.05)
+
+
+@pytest.mark.parametrize("format", ["dense", "csr"])
+def test_volumes_transposed_convolutions_and_large_pools(emulator, format):
+    g = Graph()
+    x = g.op("Conv", g.input("x", [1, 2, 3, 4, "w"]), g.random(4, 2, 2, 3, 2), dilations=[1, 1, 3], pads=[1] * 6)
+    y = g.op("ConvTranspose", x, g.random(4, 3, 2, 2, 3), g.random(3), strides=[2, 1, 2], pads=[0, 1, 0, 1, 0, 1])
+    model = g.model(y, g.op("AveragePool", y, kernel_shape=[7, 3, 5]))
+    module = check(model, {"x": g.random(1, 2, 3, 4, 5)}, format=format)
+    assert [layer.format for layer in module.layers] == [format] * 2
+
+
+@pytest.mark.parametrize(("write", "routed"), [(test_stacks.gathered, True), (test_stacks.batched, False)])
+def test_stacked_experts_are_sparse_layers(emulator, write, routed):
+    module = check(test_stacks.mixture(write), *test_stacks.feeds(1, 9), format="csr")
+    experts = [(layer.format, "routed" in layer.reason) for layer in module.layers if "expert" in layer.name]
+    assert experts == [("csr", routed)] * 2 * test_stacks.EXPERTS

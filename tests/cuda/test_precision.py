@@ -102,6 +102,13 @@ def test_weights_with_a_scale_for_each_row_stay_narrow(emulator, tmp_path, kind,
     assert 8 * weight_bytes(module, tmp_path) / levels.size < most_bits
 
 
+def test_a_file_that_quantises_its_activations_keeps_int8_weights(emulator, tmp_path):
+    g, grid = Graph(), (np.float32(0.03), np.uint8(120))
+    x = g.op("DequantizeLinear", g.op("QuantizeLinear", g.input("x", [3, 256]), *grid), *grid)
+    weight = g.op("DequantizeLinear", g.rng.integers(-127, 128, (256, 64), np.int8), np.float32(0.01))
+    assert weight_bytes(check(g.model(g.op("MatMul", x, weight)), {"x": g.random(3, 256)}), tmp_path) < 1.1 * 256 * 64
+
+
 def test_bf16_weights_stay_in_two_bytes_and_the_input_in_fp32(emulator, tmp_path):
     g = Graph()
     weight, x = g.random(256, 64).astype(ml_dtypes.bfloat16).astype(np.float32), g.random(5, 256, scale=1e6)
