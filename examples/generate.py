@@ -1,65 +1,72 @@
-"""Generate text with a compiled decoder, whose key/value cache goes in and out of the module.
+"""Chat with a compiled decoder, in the model's own template. Each line that you type is a turn.
 
-    python models/make.py smollm2-cache --sparsity
-    python examples/generate.py models/downloads/smollm2-cache.onnx HuggingFaceTB/SmolLM2-135M-Instruct "The sea is"
+    pip install onnxruntime-genai transformers jinja2
+    python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p int4 -e cpu -o smollm2
+    sparsec compile smollm2/model.onnx -o smollm2.sparsec
+    python examples/generate.py smollm2.sparsec HuggingFaceTB/SmolLM2-135M-Instruct
 
-The tokenizer is a tokenizer.json file or a repository on the Hugging Face hub, and needs `pip install tokenizers`.
+The tokenizer is a folder, or a repository on the Hugging Face hub.
 """
 
 import argparse
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import sparsec
 
-PAST, PRESENT = "past_key_values", "present"
+
+def reply(conversation: sparsec.Conversation, tokenizer: Any, messages: list[dict[str, str]], **settings: Any) -> str:
+    """The template is given every turn, and the conversation reads only what it has not read before."""
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    start, tokens, shown = time.perf_counter(), [], ""
+    for token in sparsec.generate(conversation, prompt, stop=tokenizer.all_special_ids, **settings):
+        tokens.append(token)
+        text = tokenizer.decode(tokens).rstrip("\ufffd")  # a character may take several tokens
+        print(text[len(shown) :], end="", flush=True)
+        shown = text
+    print(flush=True)
+    print(f"({len(tokens) / (time.perf_counter() - start):.0f} tokens a second)", file=sys.stderr)
+    return shown
 
 
-def generate(module: sparsec.Module, prompt: Sequence[int]) -> Iterator[int]:
-    """The likeliest next token, again and again. The prompt is read in one call, and each later call has one token."""
-    inputs = {port.name: port for port in module.get_inputs()}
-    cache = {
-        name: np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32)
-        for name, port in inputs.items()
-        if name.startswith(PAST)
-    }
-    wanted = ["logits", *(name.replace(PAST, PRESENT) for name in cache)]
-    tokens, seen = list(prompt), 0
+def chat(module: sparsec.Module, tokenizer: Any, turns: Iterable[str], **settings: Any) -> list[dict[str, str]]:
+    conversation, messages = sparsec.Conversation(module), []
+    for turn in turns:
+        messages.append({"role": "user", "content": turn})
+        messages.append({"role": "assistant", "content": reply(conversation, tokenizer, messages, **settings)})
+    return messages
+
+
+def typed_turns() -> Iterator[str]:
     while True:
-        feed = {
-            "input_ids": np.array([tokens]),
-            "attention_mask": np.ones((1, seen + len(tokens)), np.int64),
-            "position_ids": np.arange(seen, seen + len(tokens))[None],
-        }
-        logits, *present = module.run(wanted, {name: feed[name] for name in feed.keys() & inputs} | cache)
-        cache = dict(zip(cache, present, strict=True))
-        seen, tokens = seen + len(tokens), [int(logits[0, -1].argmax())]
-        yield tokens[0]
+        try:
+            yield input("> " * sys.stdin.isatty())
+        except EOFError:
+            return
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="an ONNX file, or a compiled module")
     parser.add_argument("tokenizer")
-    parser.add_argument("prompt")
-    parser.add_argument("--tokens", type=int, default=40)
+    parser.add_argument("turns", nargs="*", help="what to say, in place of typing it")
+    parser.add_argument("--tokens", type=int, default=256, help="the most of a reply")
+    parser.add_argument("--temperature", type=float, default=0.0)
     arguments = parser.parse_args()
-    read = Tokenizer.from_file if Path(arguments.tokenizer).is_file() else Tokenizer.from_pretrained
-    tokenizer = read(arguments.tokenizer)
-    if not hasattr(tokenizer, "encode"):  # since tokenizers 1.0
-        tokenizer = tokenizer.compile()
-    module = sparsec.load(arguments.model) if arguments.model.is_dir() else sparsec.compile(arguments.model)
-    start = time.perf_counter()
-    tokens = list(islice(generate(module, tokenizer.encode(arguments.prompt).ids), arguments.tokens))
-    print(arguments.prompt + tokenizer.decode(tokens))
-    print(f"{len(tokens) / (time.perf_counter() - start):.0f} tokens a second", file=sys.stderr)
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
+    if not tokenizer.chat_template:  # a model that only continues text
+        tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    try:
+        module = sparsec.load(arguments.model) if arguments.model.is_dir() else sparsec.compile(arguments.model)
+        settings = {"max_tokens": arguments.tokens, "temperature": arguments.temperature}
+        chat(module, tokenizer, arguments.turns or typed_turns(), **settings)
+    except sparsec.SparsecError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -109,6 +109,13 @@ def _print_totals(result: "Analysis") -> None:
         ["time", *time, "the predicted speed-up"],
     ]
     terminal.table(["", ">dense", ">sparse", ">gain", ""], rows)
+    if token := result.next_token:
+        print()
+        terminal.paragraph(
+            f"That is the prompt. The next token, after {token.context:,}, is predicted to take "
+            f"{words.duration(token.seconds)}: {words.figure(token.tokens_per_second)} tokens a second. "
+            f"It reads the weights and {words.size(token.cache_bytes)} of cache."
+        )
     if result.what_if:
         print()
         rows = [

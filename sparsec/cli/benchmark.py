@@ -7,7 +7,7 @@ from sparsec.cli import flags, terminal
 from sparsec.tools import words
 
 if TYPE_CHECKING:
-    from sparsec.tools.benchmark import Benchmark, Case
+    from sparsec.tools.benchmark import Benchmark, Case, NextTokenCase
 
 _NO_GAIN = 1.2
 
@@ -62,17 +62,23 @@ def benchmark(
     for case in result.cases:
         _print_case(case)
     _print_sizes(result)
-    if all(case.speedup and case.speedup < _NO_GAIN for case in result.cases):
+    timed: list[Case | NextTokenCase] = [*result.cases, *(case.next_token for case in result.cases if case.next_token)]
+    if all(case.speedup and case.speedup < _NO_GAIN for case in timed):
         terminal.bullets(["There is little or no gain. `sparsec analyze` says why, and what would help."])
     terminal.wrote(csv)
 
 
 def _print_case(case: "Case") -> None:
-    terminal.paragraph(f"{words.shapes(case.input_shapes)}, on {words.count(case.threads, 'thread')}:")
-    runtimes = {
-        "sparsec": (case.sparsec, case.items_per_second, case.speedup),
-        "onnxruntime": (case.onnxruntime, case.onnxruntime_items_per_second, None),
-    }
+    shapes, threads = words.shapes(case.input_shapes), words.count(case.threads, "thread")
+    terminal.paragraph(f"{'The prompt, ' * bool(case.next_token)}{shapes}, on {threads}:")
+    _print_times(case, "items/s", case.items_per_second, case.onnxruntime_items_per_second)
+    if token := case.next_token:
+        terminal.paragraph(f"The next token, after {token.context:,}:")
+        _print_times(token, "tokens/s", token.tokens_per_second, token.onnxruntime_tokens_per_second)
+
+
+def _print_times(case: "Case | NextTokenCase", unit: str, ours: float, theirs: float | None) -> None:
+    runtimes = {"sparsec": (case.sparsec, ours, case.speedup), "onnxruntime": (case.onnxruntime, theirs, None)}
     rows = [
         [
             name,
@@ -84,7 +90,7 @@ def _print_case(case: "Case") -> None:
         for name, (timing, rate, speedup) in runtimes.items()
         if timing and rate is not None
     ]
-    terminal.table(["", ">median", ">p95", ">p99", ">items/s", ">runs", ">speed-up"], rows)
+    terminal.table(["", ">median", ">p95", ">p99", f">{unit}", ">runs", ">speed-up"], rows)
     print()
 
 

@@ -57,24 +57,31 @@ def profile(
     if json:
         terminal.print_json(result)
         return
-    _print_kernels(result, unfold)
+    if result.next_token:
+        terminal.paragraph("The prompt:")
+    _print_kernels(result.kernels, unfold)
+    terminal.paragraph(
+        "limit: the share of this machine's best GFLOP/s or GB/s, whichever is nearer. theory: dense FLOPs / sparse "
+        "FLOPs. real: the gain over sparsec's dense kernel."
+    )
+    print()
     _print_totals(result)
+    if token := result.next_token:
+        print()
+        rate = f"{words.duration(token.seconds)}, or {words.figure(token.tokens_per_second)} tokens a second"
+        terminal.paragraph(f"The next token, after {token.context:,}, takes {rate}:")
+        _print_kernels(token.kernels, unfold)
     terminal.wrote(*files.values())
 
 
-def _print_kernels(result: "Profile", unfold: bool) -> None:
-    grouped = layers.groups(result.kernels, lambda kernel: kernel.format, unfold)
+def _print_kernels(kernels: tuple["KernelProfile", ...], unfold: bool) -> None:
+    grouped = layers.groups(kernels, lambda kernel: kernel.format, unfold)
     if not unfold:
         grouped.sort(key=lambda item: -sum(kernel.share for kernel in item[1]))
     shown = grouped if unfold else grouped[:_ROWS_SHOWN]
     layers.print_table(["kernel", ">time", ">share", ">GFLOP/s", ">GB/s", ">limit", ">theory", ">real"], shown, _cells)
     if rest := [kernel for _, group in grouped[len(shown) :] for kernel in group]:
         print(f"and {len(rest)} more with {sum(kernel.share for kernel in rest):.0%} of the time, which --all lists")
-    print()
-    terminal.paragraph(
-        "limit: the share of this machine's best GFLOP/s or GB/s, whichever is nearer. theory: dense FLOPs / sparse "
-        "FLOPs. real: the gain over sparsec's dense kernel."
-    )
     print()
 
 

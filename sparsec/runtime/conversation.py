@@ -95,7 +95,7 @@ class Conversation:
         self._caches, self._addresses = caches, addresses  # all or none, as they share their room
         self._room = room
 
-    def _step(self, ids: np.ndarray, wanted: int) -> np.ndarray:
+    def _feed(self, ids: np.ndarray, lend: bool = True) -> dict[str, Any]:
         decoder, ports, past = self._decoder, self._inputs, len(self._tokens)
         feed: dict[str, Any] = {ports[decoder.tokens].name: ids[None]}
         if decoder.mask is not None:
@@ -106,11 +106,14 @@ class Conversation:
         if decoder.has_past is not None:
             feed[ports[decoder.has_past].name] = np.full([1] * len(ports[decoder.has_past].shape), past > 0)
         for cache, values, address in zip(decoder.caches, self._caches, self._addresses, strict=True):
-            if cache.stored:
+            if cache.stored and lend:
                 feed[ports[cache.input].name] = Lent((address, -self._room, 1, cache.shape[1], past, cache.shape[3]))
             else:
                 feed[ports[cache.input].name] = values[(slice(None),) * cache.axis + (slice(past),)]
-        outputs = self._module._call(feed, None, wanted)
+        return feed
+
+    def _step(self, ids: np.ndarray, wanted: int) -> np.ndarray:
+        decoder, outputs = self._decoder, self._module._call(self._feed(ids), None, wanted)
         logits = outputs[decoder.logits].reshape(-1, outputs[decoder.logits].shape[-1])
         if len(logits) < wanted:
             raise OptionError("this model gives only its last position's logits, so last must be 1")

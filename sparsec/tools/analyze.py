@@ -11,6 +11,7 @@ from sparsec.frontend.onnx.source import Source
 from sparsec.tools.analysis.advice import advise
 from sparsec.tools.analysis.commands import Commands
 from sparsec.tools.analysis.describe import describe
+from sparsec.tools.analysis.next_token import predict_next_token
 from sparsec.tools.analysis.records import Analysis
 from sparsec.tools.analysis.what_if import answer, parse_question
 from sparsec.tools.output import OptionalPath, check_outputs
@@ -52,9 +53,8 @@ def analyze(
 
 def analyze_plan(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Analysis:
     progress.report("analysing")
-    return _advised(
-        describe(planned, typical_shapes(planned.source, shapes or planned.options.input_shapes)), planned.source
-    )
+    shapes = typical_shapes(planned.source, shapes or planned.options.input_shapes)
+    return _advised(replace(describe(planned, shapes), next_token=predict_next_token(planned, shapes)), planned.source)
 
 
 def _advised(analysis: Analysis, source: Source) -> Analysis:

@@ -17,6 +17,7 @@ from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import Module, load
 from sparsec.tools.footprint import Footprint, measure_footprint
+from sparsec.tools.next_token import NextToken
 from sparsec.tools.output import OptionalPath, check_outputs
 from sparsec.tools.peer import dense_feeds, onnxruntime_call
 from sparsec.tools.report import write_csv
@@ -28,6 +29,16 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
+class NextTokenCase:
+    context: int  # tokens before it
+    sparsec: Timing  # with its cache in place
+    onnxruntime: Timing | None
+    speedup: float | None
+    tokens_per_second: float
+    onnxruntime_tokens_per_second: float | None
+
+
+@dataclass(frozen=True)
 class Case:
     input_shapes: Mapping[str, tuple[int, ...]]
     threads: int
@@ -36,6 +47,7 @@ class Case:
     speedup: float | None  # of the medians
     items_per_second: float  # an item is one entry of the first input's first axis
     onnxruntime_items_per_second: float | None
+    next_token: NextTokenCase | None = None  # of a decoder, whose other figures are for the prompt
 
 
 @dataclass(frozen=True)
@@ -110,17 +122,31 @@ def _listed(value: Any) -> Sequence[Any]:
     return value or [None] if isinstance(value, list | tuple) else [value]
 
 
-def _time_case(source: Source, module: Module, feeds: Mapping[str, Any], seconds: float) -> Case:
-    peer = onnxruntime_call(source, feeds, module.threads)
+def _time_both(
+    source: Source, module: Module, feeds: Mapping[str, Any], plain: Mapping[str, Any], seconds: float
+) -> tuple[Timing, Timing | None]:
+    peer = onnxruntime_call(source, plain, module.threads)
     calls = {"sparsec": lambda: module.run(None, feeds)} | ({"onnxruntime": peer} if peer else {})
     timings = time_interleaved(calls, seconds)
-    ours, theirs = timings["sparsec"], timings.get("onnxruntime")
     warn_if_unsteady(max(timings.values(), key=lambda timing: timing.median / timing.fastest))
+    return timings["sparsec"], timings.get("onnxruntime")
+
+
+def _time_next_token(source: Source, module: Module, step: NextToken, seconds: float) -> NextTokenCase:
+    ours, theirs = _time_both(source, module, step.feeds, step.plain_feeds(), seconds)
+    speedup, their_rate = (theirs.median / ours.median, 1 / theirs.median) if theirs else (None, None)
+    return NextTokenCase(step.context, ours, theirs, speedup, 1 / ours.median, their_rate)
+
+
+def _time_case(source: Source, module: Module, feeds: Mapping[str, Any], seconds: float) -> Case:
+    ours, theirs = _time_both(source, module, feeds, feeds, seconds)
+    step = NextToken.after(module, feeds)
+    next_token = _time_next_token(source, module, step, seconds) if step else None
     shapes = shapes_of(feeds)
     first = shapes[source.inputs[0].name] if source.inputs else ()
     items = first[0] if len(first) > 1 else 1
     speedup, their_rate = (theirs.median / ours.median, items / theirs.median) if theirs else (None, None)
-    return Case(shapes, module.threads, ours, theirs, speedup, items / ours.median, their_rate)
+    return Case(shapes, module.threads, ours, theirs, speedup, items / ours.median, their_rate, next_token)
 
 
 def _footprints(

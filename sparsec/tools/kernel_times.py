@@ -25,6 +25,14 @@ class KernelProfile:
 
 
 @dataclass(frozen=True)
+class NextTokenProfile:
+    context: int  # tokens before it
+    seconds: float
+    tokens_per_second: float
+    kernels: tuple[KernelProfile, ...]
+
+
+@dataclass(frozen=True)
 class Profile:
     model: str
     arch: str
@@ -39,3 +47,4 @@ class Profile:
     limits: Limits | None  # of this machine's CPU
     kernels: tuple[KernelProfile, ...]  # in the order that they run
     analysis: Analysis = field(repr=False)
+    next_token: NextTokenProfile | None = None  # of a decoder, whose other figures are for the prompt

@@ -21,8 +21,9 @@ from sparsec.tools import words
 from sparsec.tools.analysis.describe import ratio
 from sparsec.tools.analysis.records import Analysis, LayerAnalysis
 from sparsec.tools.analyze import analyze_plan
-from sparsec.tools.kernel_times import KernelProfile, Profile
+from sparsec.tools.kernel_times import KernelProfile, NextTokenProfile, Profile
 from sparsec.tools.limits import Limits, measure_limits
+from sparsec.tools.next_token import NextToken
 from sparsec.tools.output import OptionalPath, check_outputs, write_text
 from sparsec.tools.peer import onnxruntime_call
 from sparsec.tools.report import write_csv, write_page
@@ -92,6 +93,7 @@ def profile(
         limits=limits,
         kernels=kernels,
         analysis=analysis,
+        next_token=_next_token(module, feeds, analysis.layers, limits, seconds),
     )
     if trace:
         write_text(Path(trace), _trace(_middle(runs)[0]))
@@ -112,6 +114,19 @@ def _compile(
     if options.verify:
         verify(source, module, feeds, weights=options.weights)
     return module, feeds, analysis
+
+
+def _next_token(
+    module: Module, feeds: Mapping[str, Any], layers: Sequence[LayerAnalysis], limits: Limits | None, seconds: float
+) -> NextTokenProfile | None:
+    if not (step := NextToken.after(module, feeds)):
+        return None
+    runs: list[Run] = []
+    calls = {"run": lambda: module.run(None, step.feeds), "kernels": _recorder(module, step.feeds, runs)}
+    median = time_interleaved(calls, seconds)["run"].median
+    counts = ("dense_flops", "sparse_flops", "activation_bytes")
+    single = [replace(x, **{name: getattr(x, name) // max(x.tokens, 1) for name in counts}) for x in layers]
+    return NextTokenProfile(step.context, median, 1 / median, tuple(_kernels(runs, [], single, limits)))
 
 
 def _recorder(module: Module, feeds: Mapping[str, Any], runs: list[Run]) -> Callable[[], None]:

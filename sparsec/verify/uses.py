@@ -75,7 +75,22 @@ class Uses:
                 forced[axes[1]] = weight[1] * _integer(node, "group", 1)
             elif node.op_type in _PRODUCTS and len(weight) == 2 and axes:
                 forced[axes[0 if _integer(node, "transA") else -1]] = weight[1 if _integer(node, "transB") else 0]
+        for node, slot in self._readers[port.name]:
+            if node.op_type == "GroupQueryAttention" and slot in (3, 4) and (size := self._head_size(node)):
+                forced[3] = size
         return forced
+
+    def _head_size(self, attention: onnx.NodeProto) -> int | None:
+        """From the width of the layer that gives its queries, with its keys and values if they are packed."""
+        heads = _integer(attention, "num_heads") + 2 * _integer(attention, "kv_num_heads") * (not attention.input[1])
+        producers = {output: node for node in self.nodes for output in node.output}
+        node = producers.get(attention.input[0])
+        while node and node.op_type not in (*_PRODUCTS, "MatMulNBits"):
+            node = next((producers[name] for name in node.input if name in producers), None)
+        if not node or not heads:
+            return None
+        width = [_integer(node, "N")] if node.op_type == "MatMulNBits" else self._shape(node, _PRODUCTS[node.op_type])
+        return width[-1] // heads if width else None
 
     def image_axes(self, port: Port) -> set[int]:
         return {axis for node, axes in self._first_layers(port) if node.op_type in _CONVOLUTIONS for axis in axes[2:]}

@@ -1,43 +1,25 @@
-from itertools import islice
-
-import onnxruntime
-
-import sparsec
-from examples.generate import generate
-from tests.graphs import Graph
-from tests.networks import LOWEST, join_heads, split_heads
-
-HEADS, SIZE, VOCABULARY = 2, 16, 300
-FEATURES = HEADS * SIZE
+from examples.generate import chat
+from tests.decoders import compiled, exported_decoder, greedy, session
 
 
-def decoder():
-    g = Graph()
-    ids, positions = (g.input(name, ["batch", "sequence"], "int64") for name in ("input_ids", "position_ids"))
-    mask = g.input("attention_mask", ["batch", "total"], "int64")
-    x = g.op(
-        "Add", g.op("Gather", g.random(VOCABULARY, FEATURES), ids), g.op("Gather", g.random(64, FEATURES), positions)
-    )
-    q, *new = (split_heads(g, g.linear(x, FEATURES, FEATURES, 0.7), HEADS, SIZE) for _ in range(3))
-    present = []
-    for part, own in zip(("key", "value"), new, strict=True):
-        g.op("Concat", g.input(f"past_key_values.0.{part}", ["batch", HEADS, "past", SIZE]), own, axis=2)
-        g.nodes[-1].output[0] = f"present.0.{part}"
-        present += g.nodes[-1].output
-    scores = g.op("MatMul", q, g.op("Transpose", present[0], perm=(0, 1, 3, 2)))
-    later = g.op(
-        "Less", g.op("Unsqueeze", g.op("Add", positions, 1), [1, 3]), g.op("Unsqueeze", g.op("CumSum", mask, 1), [1, 2])
-    )
-    weights = g.op("Softmax", g.op("Where", later, LOWEST, scores), axis=-1)
-    x = g.layer_norm(g.op("Add", x, join_heads(g, g.op("MatMul", weights, present[1]), FEATURES)), FEATURES)
-    g.linear(x, FEATURES, VOCABULARY, 0.0, bias=False)
-    g.nodes[-1].output[0] = "logits"
-    return g.model("logits", *present)
+class Letters:
+    """A tokenizer with a token for each letter, and a template that starts each turn with its role's initial."""
+
+    all_special_ids = ()
+    _FIRST = 0x400
+
+    def apply_chat_template(self, messages, add_generation_prompt, return_dict):
+        turns = [*messages, *[{"role": "assistant", "content": ""}] * add_generation_prompt]
+        return [ord(letter) % self._FIRST for turn in turns for letter in turn["role"][0] + turn["content"]]
+
+    def decode(self, tokens):
+        return "".join(chr(self._FIRST + token) for token in tokens)
 
 
-def test_it_generates_what_onnxruntime_does():
-    model, prompt = decoder(), [5, 17, 250, 9, 9, 31]
-    engines = sparsec.compile(model), onnxruntime.InferenceSession(model.SerializeToString())
-    ours, theirs = (list(islice(generate(engine, prompt), 30)) for engine in engines)
-    assert ours == theirs
-    assert len(set(ours)) > 5
+def test_each_reply_is_onnxruntimes_for_all_the_turns_before_it(capsys):
+    tokenizer = Letters()
+    messages = chat(compiled(exported_decoder), tokenizer, ["Hello", "And then?"], max_tokens=12)
+    for turn in (1, 3):
+        prompt = tokenizer.apply_chat_template(messages[:turn], True, False)
+        assert messages[turn]["content"] == tokenizer.decode(greedy(session(exported_decoder), prompt, 12))
+    assert capsys.readouterr().out.split() == [messages[1]["content"], messages[3]["content"]]

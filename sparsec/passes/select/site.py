@@ -19,13 +19,13 @@ from sparsec.ops.loops import LoopSteps
 from sparsec.options import Options
 from sparsec.passes.geometry import Geometry, convolution_geometry
 from sparsec.passes.graph import Graph, Var
-from sparsec.passes.shapes import is_float_tensor, same_size, tokens_of, ungrouped
+from sparsec.passes.shapes import same_size, tokens_of, ungrouped
 from sparsec.sparsity.pattern import Pattern
 
 USUAL_TOKENS = 128  # what a token count that varies is planned for
 
 _LOUD, _LOUDEST = 1.5, 1000.0
-_SINGLE_CALLS = {"batch": 4, "generation": 64}
+SINGLE_CALLS = {"batch": 4, "generation": 64}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Site:
     @property
     def single_calls(self) -> int:
         """How many calls with one token are expected for each usual one."""
-        return _SINGLE_CALLS.get(self.varies, 0)
+        return SINGLE_CALLS.get(self.varies, 0)
 
     @property
     def is_linear(self) -> bool:
@@ -119,4 +119,5 @@ def _with_tokens(site: Site, graph: Graph, tokens: ir.Size) -> Site:
 def _is_cache(tensor: Var) -> bool:
     """Keys or values of earlier tokens: [batch, heads, any number, size]."""
     shape = ir.shape_of(tensor)
-    return is_float_tensor(tensor) and len(shape) == 4 and isinstance(shape[2], tirx.Expr) and isinstance(shape[3], int)
+    is_sized = isinstance(shape[-1], int) or "past" in tensor.name if shape else False  # it may only have a name
+    return "float" in ir.dtype_of(tensor) and len(shape) == 4 and isinstance(shape[2], tirx.Expr) and is_sized

@@ -63,6 +63,14 @@ class WhatIf:
 
 
 @dataclass(frozen=True)
+class NextTokenAnalysis:
+    context: int  # tokens before it
+    cache_bytes: int
+    seconds: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
 class Analysis:
     """FLOPs count the products between activations too, as in attention. Bytes count only the layers' weights."""
 
@@ -84,3 +92,4 @@ class Analysis:
     layers: tuple[LayerAnalysis, ...]
     what_if: tuple[WhatIf, ...] = ()
     advice: tuple[str, ...] = ()
+    next_token: NextTokenAnalysis | None = None  # of a decoder, whose other figures are for the prompt

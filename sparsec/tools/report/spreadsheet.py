@@ -33,7 +33,7 @@ def _columns(record: dict[str, Any]) -> dict[str, Any]:
         elif name == "formats":
             row |= {f"{cost['format']}_{figure}": cost[figure] for cost in value for figure in ("bytes", "seconds")}
         elif isinstance(value, dict):
-            row |= {f"{name}_{part}": item for part, item in value.items()}
+            row |= {f"{name}_{part}": item for part, item in _columns(value).items()}
         else:
             row[name] = " ".join(value) if isinstance(value, list) else value
     return row

@@ -1,0 +1,39 @@
+"""Predict a decoder's time for one token, after the prompt that the analysis is of."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sparsec import backend, ir
+from sparsec.compiler import Plan
+from sparsec.errors import ModelError
+from sparsec.ops import Layer
+from sparsec.passes.graph import values_of
+from sparsec.passes.select.site import SINGLE_CALLS
+from sparsec.runtime.decoder import find_decoder
+from sparsec.tools.analysis.records import NextTokenAnalysis
+
+
+def predict_next_token(plan: Plan, shapes: Mapping[str, tuple[int, ...]]) -> NextTokenAnalysis | None:
+    """None unless the model is a decoder."""
+    main, source, rates = plan.ir_module["main"], plan.source, plan.target.rates
+    inputs, outputs = (
+        [replace(port, name=own.name) for port, own in zip(ports, declared, strict=False)]
+        for ports, declared in zip(backend.ports_of(main), (source.inputs, source.outputs), strict=True)
+    )
+    try:
+        decoder = find_decoder(inputs, outputs)
+    except ModelError:
+        return None
+    first = decoder.caches[0]
+    context = shapes[inputs[decoder.tokens].name][1] + shapes[inputs[first.input].name][first.axis]
+    cache_bytes = context * sum(
+        math.prod(filter(None, cache.shape))
+        * (2 if plan.options.precision < 32 or "16" in inputs[cache.input].dtype else 4)
+        for cache in decoder.caches
+    )
+    layers = [layer for value in values_of(main.body) if (layer := ir.spec_of(value, Layer))]
+    offers = [offer for layer in layers for offer in layer.offers if offer.format == layer.format]
+    weights = sum(offer.other_seconds / SINGLE_CALLS["generation"] or offer.bytes / rates.bytes for offer in offers)
+    seconds = weights + cache_bytes / rates.bytes
+    return NextTokenAnalysis(context, cache_bytes, seconds, 1 / seconds)
