@@ -95,6 +95,13 @@ def test_prune_takes_stacked_experts(write, tmp_path):
     ]
 
 
+def test_prune_leaves_the_router_alone(tmp_path):
+    g = Graph()
+    mixed = gathered(g, g.linear(g.input("x", ["tokens", FEATURES]), FEATURES, FEATURES, 0), 0)
+    result = sparsec.prune(g.model(g.linear(mixed, FEATURES, 8, 0)), tmp_path / "pruned.onnx", sparsity=0.5)
+    assert [layer.skipped for layer in result.layers] == ["first layer", "router", None, None, "last layer"]
+
+
 def test_a_matrix_for_each_sequence_and_indices_that_wrap_or_fail():
     g = Graph()
     x, chosen = g.input("x", ["batch", "tokens", FEATURES]), g.input("chosen", ["batch"], "int32")

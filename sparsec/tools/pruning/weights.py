@@ -15,6 +15,7 @@ from sparsec.tools.pruning.fixed import fixed_kind
 from sparsec.tools.pruning.tracing import Traced, Tracer, View, stored
 
 _MULTIPLY_THEIR_INPUT = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "GemmFastGelu", "Attention", "Conv", "FusedConv")
+_SHAPE_SCORES = ("Softmax", "Sigmoid", "Add", "Cast", "Reshape", "Flatten", "Identity")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def find_weights(source: Source) -> list[Weight]:
     holders = {each.position for each in traced}
     last = _last_layers(source, holders)
     alone = [each for each in traced if sum(other.position == each.position for other in traced) == 1]
-    reasons = {each.view.tensor: "last layer" for each in alone if each.position in last}
+    routers = _routers(source, holders)
+    reasons = {each.view.tensor: "router" for each in alone if each.position in routers}
+    reasons |= {each.view.tensor: "last layer" for each in alone if each.position in last}
     if traced and traced[0] in alone:
         reasons[traced[0].view.tensor] = "first layer"
     stacks = {each.view.tensor for each in traced if each.view.output_axes > 1}
@@ -103,6 +106,19 @@ def _weight_of(traced: Traced, node: onnx.NodeProto) -> Weight:
         return Weight(name, view, activation, 1, convolve.groups, "depthwise" if depthwise else None)
     flipped = any(entry.name == ("transA", "transB")[side] and entry.i for entry in node.attribute)
     return Weight(name, view, activation, -1 if flipped == bool(side) else -2)
+
+
+def _routers(source: Source, weights: Collection[int]) -> list[int]:
+    """The positions of the layers whose scores choose experts. They are small, and a wrong choice costs much."""
+    scores: set[str] = set()
+    routers = []
+    for position, node in reversed(list(enumerate(source.nodes))):
+        if node.op_type in ("TopK", "MoE"):
+            scores.update(node.input[:1] if node.op_type == "TopK" else node.input[1:2])
+        elif not scores.isdisjoint(node.output):
+            routers += [position] * (position in weights)
+            scores.update(node.input if node.op_type in _SHAPE_SCORES else ())
+    return routers
 
 
 def _last_layers(source: Source, weights: Collection[int]) -> list[int]:

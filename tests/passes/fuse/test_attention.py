@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsec import compiler
+from sparsec import compiler, ir
 from sparsec.ops.attention import Attention
 from sparsec.options import Options
+from sparsec.passes.graph import values_of
 from tests.graphs import Graph, assert_matches_onnxruntime
 from tests.networks import LOWEST, join_heads, kernels, specs, split_heads
 
@@ -70,6 +71,20 @@ def test_additive_masks(shape):
     model = finish(g, attend(g, *projected(g), lambda scores: g.op("Add", g.input("mask", shape), scores)))
     assert [spec.masked for spec in fused(model)] == [True]
     assert_matches_onnxruntime(model, *tokens((1, 1), (3, 9), (2, 70), mask=mask))
+
+
+def test_a_padding_mask_is_not_expanded():
+    g = Graph()
+
+    def adjust(scores):
+        hidden = g.op("Sub", 1.0, g.op("Expand", g.input("mask", ["b", 1, 1, "t"]), g.op("Shape", scores)))
+        return g.op("Where", g.op("Cast", hidden, to=9), LOWEST, scores)
+
+    model = finish(g, attend(g, *projected(g), adjust))
+    values = values_of(compiler.plan(model, Options()).ir_module["main"].body)
+    (call,) = (value for value in values if ir.spec_of(value, Attention))
+    assert ir.shape_of(call.args[-1])[1:3] == [1, 1]
+    assert_matches_onnxruntime(model, *tokens((3, 30), mask=lambda b, t: np.float32(RNG.random((b, 1, 1, t)) < 0.6)))
 
 
 def test_a_causal_choice_then_a_scale_then_padding():

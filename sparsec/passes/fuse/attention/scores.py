@@ -12,10 +12,12 @@ from sparsec.ops.quantised import FakeQuantise, Quantisation
 from sparsec.passes.fuse.attention.movement import scaled_source
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size
+from sparsec.passes.tokenwise import ELEMENTWISE, rebuilt, tensors_of
 
 _HIDES_SCORES = -1e9  # a key whose score is replaced by this gets no weight beside any other
 _ABSORBS_SCORES = -1e30  # to replace a score by this is the same as to add this to it
 _MOST_STEPS = 15
+_MASK_STEPS = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +89,8 @@ def build_mask(graph: Graph, scores: Scores, batch: Size, heads: int, before: Va
 
     mask: relax.Expr | None = None
     for step in scores.steps:
-        tensor = None if step.tensor is None else _by_head(graph, step.tensor, step.shape, batch, heads, before)
+        tensor = None if step.tensor is None else _unexpanded(graph, step.tensor, before, _MASK_STEPS)
+        tensor = None if tensor is None else _by_head(graph, tensor, step.shape, batch, heads, before)
         if step.kind == "add":
             mask = tensor if mask is None else graph.emit(relax.op.add(mask, tensor), before)
         elif tensor is not None:
@@ -100,6 +103,19 @@ def build_mask(graph: Graph, scores: Scores, batch: Size, heads: int, before: Va
     if mask is not None and not same_size(shape_of(mask)[-1], keys):
         mask = graph.emit(relax.op.broadcast_to(mask, [*shape_of(mask)[:-1], keys]), before)
     return mask
+
+
+def _unexpanded(graph: Graph, tensor: relax.Expr, before: Var, steps_left: int) -> relax.Expr:
+    """One that broadcasts to it. Exporters expand a padding mask to every query, and some to every head."""
+    operator = graph.operator(tensor)
+    if not steps_left or operator not in ELEMENTWISE:
+        return tensor
+    given = tensors_of(graph, tensor)
+    smaller = [_unexpanded(graph, argument, before, steps_left - 1) for argument in given]
+    if operator == "broadcast_to":
+        return smaller[0]
+    is_unchanged = all(new.same_as(old) for new, old in zip(smaller, given, strict=True))
+    return tensor if is_unchanged else graph.emit(rebuilt(graph, tensor, smaller, ()), before)
 
 
 def _walk_back(graph: Graph, var: relax.Expr, steps_left: int) -> Scores | None:
