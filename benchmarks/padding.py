@@ -23,23 +23,18 @@ def batch(length: int, padded: bool) -> Feed:
 def main() -> None:
     arguments = model_arguments(__doc__)
     print(machine(), end="\n\n")
-    print("| case | no padding, ms | half padding, ms | speed-up | target | over onnxruntime | error |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
+    print("| case | no padding, ms | half padding, ms | speed-up | target | error |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
     for name, zeros, length in CASES:
         if arguments.only not in (case := f"{name}, {zeros}%, {BATCH}x{length}"):
             continue
         path, whole, padded = model_file(name, zeros, arguments.folder), batch(length, False), batch(length, True)
         module = sparsec.compile(path, arch=arguments.arch, threads=1, verify=False, skip_padding=True)
-        session = onnxruntime_session(path, 1)
-        calls = {
-            "whole": partial(module.run, None, whole),
-            "padded": partial(module.run, None, padded),
-            "onnxruntime": partial(session.run, None, padded),
-        }
-        got, right = calls["padded"]()[0], calls["onnxruntime"]()[0] * padded["attention_mask"][..., None]
-        none, half, peer = (timing.median for timing in time_interleaved(calls, 6.0).values())
-        cells = f"{1e3 * none:.3g} | {1e3 * half:.3g} | {none / half:.2f} | {TARGET} | {peer / half:.1f}"
-        print(f"| {case} | {cells} | {np.abs(got - right).max() / np.abs(right).max():.0e} |", flush=True)
+        calls = {"whole": partial(module.run, None, whole), "padded": partial(module.run, None, padded)}
+        right = onnxruntime_session(path, 1).run(None, padded)[0] * padded["attention_mask"][..., None]
+        error = np.abs(calls["padded"]()[0] - right).max() / np.abs(right).max()
+        none, half = (1e3 * timing.median for timing in time_interleaved(calls).values())
+        print(f"| {case} | {none:.3g} | {half:.3g} | {none / half:.2f} | {TARGET} | {error:.0e} |", flush=True)
 
 
 if __name__ == "__main__":

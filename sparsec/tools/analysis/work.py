@@ -9,7 +9,7 @@ from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.compiler import Plan
-from sparsec.ops import Layer
+from sparsec.ops import Layer, Linear
 from sparsec.ops.loops import Loop
 from sparsec.passes.find_layers import find_layers
 from sparsec.sparsity.matrix import Matrix
@@ -55,6 +55,8 @@ def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
             cost = layer.weight.shape[0] * sum(step.cost for step in layer.epilogue)
             key = layer.origin.position, layer.origin.name
             layers[key] = replace(layers[key], step_seconds=cost / rates.exponentials)
+            if isinstance(layer, Linear) and (values := planned.elements(call.ty)):  # it may run on only some tokens
+                layers[key] = replace(layers[key], tokens=values // layer.weight.shape[0])
         elif ir.operator_name(call) not in ir.VIEWS:
             seconds += repeats * (planned.bytes_moved(call) / rates.bytes + 1 / rates.kernels)
     return Work(layers, flops, seconds)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import sparsec
 from sparsec import compiler
 from sparsec.options import Options
 from tests.graphs import Graph, assert_matches_onnxruntime
@@ -21,4 +22,5 @@ def test_the_last_layers_run_on_the_tokens_that_are_read(pick, kept):
     y = g.layer_norm(g.op("Add", g.op("Reshape", g.linear(wide, 32, 16, 0.5), [2, 9, 16]), shared), 16)
     model = g.model(pick(g, y), shared)
     assert [layer.tokens for layer in compiler.plan(model, Options()).layers] == [18, 2 * kept, 2 * kept]
+    assert sparsec.analyze(model).dense_flops == 2 * (18 * 16 * 16 + 2 * kept * 2 * 16 * 32)
     assert_matches_onnxruntime(model, {"x": g.random(2, 9, 16)})

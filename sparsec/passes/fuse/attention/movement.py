@@ -52,6 +52,8 @@ class Tracer:
         """The tensor itself, then each one further back."""
         origin: Origin | None = Origin(tensor, places, factor)
         while origin and self.can_measure(*shape_of(origin.tensor)):
+            if origin.places.max() >= math.prod(self.measure(shape_of(origin.tensor))):
+                return  # sizes that are equal only when running were given different primes
             yield origin
             origin = self._step_back(origin)
 
