@@ -13,11 +13,11 @@ from sparsec.passes.graph import Var
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.shapes import is_float_tensor
-from sparsec.schedules.cpu.convolution import overlap
+from sparsec.schedules.cpu.convolution.overlap import overlap_kernel
 from sparsec.schedules.cpu.convolution.pool import Pool, pool_kernel
 from sparsec.schedules.cpu.convolution.stencil import Stencil, can_slide, stencil_kernel
 
-_MOST_UNROLLED = 49  # taps
+_MOST_UNROLLED = 25  # taps
 
 
 def lower_pool(cpu: Cpu, lowering: Lowering, var: Var) -> None:
@@ -46,9 +46,8 @@ def lower_sum_of_windows(cpu: Cpu, lowering: Lowering, var: Var) -> None:
     (columns, *pads), rank = graph.arguments(var), len(spec.strides)
     shape = ir.shape_of(columns)
     window, places = shape[2 : 2 + rank], shape[2 + rank :]
-    fixed = rank <= 3 and all(isinstance(size, int) for size in window)
-    if fixed and spec.strides[-1] <= overlap.MOST_PHASES and window[-1] <= overlap.MOST_COLUMNS:
-        kernel = overlap.overlap_kernel(*(_three(own, 1) for own in (window, spec.strides, spec.dilations)), cpu.lanes)
+    if rank <= 3 and all(isinstance(size, int) for size in window):
+        kernel = overlap_kernel(*(_three(own, 1) for own in (window, spec.strides, spec.dilations)), cpu.lanes)
         sizes = [math.prod(shape[:2]), *_three(places, 1), *_three(ir.shape_of(var)[2:], 1), *_three(pads, 0)]
         bind_kernel(graph, var, kernel, [*sizes, columns])
 

@@ -29,7 +29,7 @@ def global_pool(node: Node) -> Value:
 
 @operator("MaxPool")
 def max_pool(node: Node) -> Value:
-    window = _rounded_down(_window(node))
+    window = _rounded_down(_window(node), node.shape(0)[2:])
     if _is_plain(node, window):
         largest = _relax_pool(node, "max", window, node.value(0))
     else:
@@ -42,7 +42,7 @@ def max_pool(node: Node) -> Value:
 def average_pool(node: Node) -> Value:
     graph, window, with_pads = node.graph, _window(node), bool(node.attribute("count_include_pad", 0))
     with_pads &= not all(same(pad, 0) for pad in window.pads) or max(window.dilations) > 1
-    window = window if with_pads else _rounded_down(window)
+    window = window if with_pads else _rounded_down(window, node.shape(0)[2:])
     if _is_plain(node, window) and max(window.dilations) == 1:
         return _relax_pool(node, "avg", window, node.value(0), count_include_pad=with_pads)
     rank, image = len(window.sizes), node.shape(0)[2:]
@@ -83,11 +83,18 @@ def _window(node: Node) -> Window:
     return slide(node, node.shape(0)[2:], node.attribute("kernel_shape"))
 
 
-def _rounded_down(window: Window) -> Window:
-    """The same positions without ceil_mode, by more padding at the ends, unless a window could lie wholly in it."""
+def _rounded_down(window: Window, image: Sequence[Size]) -> Window:
+    """The same positions without ceil_mode, by more padding at the ends. For a dynamic size, not if a window
+    could lie wholly in that."""
     rank = len(window.sizes)
     if not window.overhangs:
         return window
+    if all(isinstance(size, int) for size in (*image, *window.output, *window.pads)):
+        axes = zip(image, window.output, window.sizes, window.strides, window.dilations, window.pads, strict=False)
+        needed = (
+            (count - 1) * stride + (taps - 1) * step + 1 - size - pad for size, count, taps, stride, step, pad in axes
+        )
+        return replace(window, pads=(*window.pads[:rank], *(max(end, 0) for end in needed)), overhangs=False)
     ends = [pad + stride - 1 for pad, stride in zip(window.pads[rank:], window.strides, strict=True)]
     if any(end > (size - 1) * step for end, size, step in zip(ends, window.sizes, window.dilations, strict=True)):
         return window
@@ -124,7 +131,7 @@ def _reduce(node: Node, window: Window, reducer: Callable, outside: tirx.Expr, t
 
 
 def _sum(node: Node, window: Window, value: Value) -> Value:
-    rounded = _rounded_down(window)
+    rounded = _rounded_down(window, node.graph.shape(value)[2:])
     if _is_plain(node, rounded) and max(window.dilations) == 1:
         mean = _relax_pool(node, "avg", rounded, value, count_include_pad=True)
         return node.graph.apply("multiply", mean, float(product(window.sizes)))

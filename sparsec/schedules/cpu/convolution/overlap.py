@@ -1,16 +1,33 @@
 """Sum the overlapping windows that a transposed convolution's pixels spread over its output."""
 
+from dataclasses import dataclass
 from functools import cache
 from math import prod
 
 from tvm import tirx
 
 from sparsec.schedules.cpu.convolution.edges import lanes_within, masked_load, store_before, within
-from sparsec.schedules.cpu.default.work import spread, unravel
-from sparsec.schedules.tir import Register, divide, function, let, loop, remainder, scratch, splat, when
+from sparsec.schedules.cpu.default.work import larger, spread, unravel
+from sparsec.schedules.tir import (
+    Expr,
+    Pointer,
+    Register,
+    ceil_div,
+    divide,
+    either,
+    function,
+    let,
+    loop,
+    remainder,
+    scratch,
+    smaller,
+    splat,
+    when,
+)
 
-MOST_PHASES = 16  # a row's pixels are summed by their place in the stride, each in a register
-MOST_COLUMNS = 64  # of the window, which are unrolled
+_MOST_PHASES = 16  # a row's pixels are summed by their place in the stride, each in a register
+_MOST_COLUMNS = 64  # of the window, which are then unrolled
+_ROWS_TOGETHER = 8
 
 
 @cache
@@ -18,35 +35,72 @@ def overlap_kernel(
     window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...], lanes: int
 ) -> tirx.PrimFunc:
     """(planes, *places, *output image, *leading pads, [planes][*window][*places], y), with three axes each."""
-    stride = strides[2]
     with function("sum_windows", (window, strides, dilations, lanes)) as f:
         planes = f.integer("planes")
-        places, result, pads = ([f.integer(name) for _ in range(3)] for name in ("places", "extent", "pad"))
-        columns, y, width = f.pointer("columns"), f.pointer("y"), result[2]
-        first, skipped, count = let(divide(pads[2], stride)), let(remainder(pads[2], stride)), let(prod(places))
-        rows = let(planes * result[0] * result[1])
-        with spread(rows, rows * width * 4) as number:
-            (plane, *at), line = unravel(number, [planes, *result[:2]]), scratch(width + (lanes + 1) * stride + lanes)
-            # The rows of the windows that fall on this row.
-            starts, found = scratch(window[0] * window[1], "int64"), Register(0 * width)
-            with loop(window[0]) as layer, loop(window[1]) as row:
-                offsets = [let(at[axis] + pads[axis] - tap * dilations[axis]) for axis, tap in enumerate((layer, row))]
-                own = [let(divide(offset, step)) for offset, step in zip(offsets, strides, strict=False)]
-                hits = (tirx.And(within(own[a], places[a]), own[a] * strides[a] == offsets[a]) for a in range(2))
-                with when(tirx.And(*hits)):
-                    tap = ((plane * window[0] + layer) * window[1] + row) * window[2]
-                    starts[found.get()] = tap * count + (own[0] * places[1] + own[1]) * places[2]
-                    found.add(1)
-            with loop(0, width + skipped, lanes * stride) as done:
-                place, phases = let(first + divide(done, stride)), [Register(splat(0.0, lanes)) for _ in range(stride)]
-                shifts = [divmod(tap * dilations[2], stride) for tap in range(window[2])]
-                masks = {back: lanes_within(place - back, places[2], lanes) for back, _ in shifts}
-                with loop(let(found.get())) as hit:
-                    source = columns + let(starts[hit] + place)
-                    for tap, (back, phase) in enumerate(shifts):
-                        phases[phase].add(masked_load(source + (tap * count - back), masks[back]))
-                order = [pixel % stride * lanes + pixel // stride for pixel in range(lanes * stride)]
-                line[done] = tirx.Shuffle([phase.get() for phase in phases], order)
-            with loop(0, width, lanes) as done:
-                store_before(y + number * width + done, line.load(skipped + done, lanes), width - done)
+        places, (depth, height, width), pads = ([f.integer(n) for _ in range(3)] for n in ("places", "extent", "pad"))
+        columns, y, count = f.pointer("columns"), f.pointer("y"), let(prod(places))
+        runs = let(ceil_div(height, _ROWS_TOGETHER))
+        with spread(planes * depth * runs, planes * depth * height * width * 4) as number:
+            (plane, z, run), starts = unravel(number, [planes, depth, runs]), scratch(window[0] * window[1], "int64")
+            with loop(run * _ROWS_TOGETHER, smaller((run + 1) * _ROWS_TOGETHER, height)) as at:
+                found = Register(0 * width)
+                with loop(window[0]) as layer, loop(window[1]) as tap:
+                    offsets = let(z + pads[0] - layer * dilations[0]), let(at + pads[1] - tap * dilations[1])
+                    own = [let(divide(offset, step)) for offset, step in zip(offsets, strides, strict=False)]
+                    hits = (tirx.And(within(own[a], places[a]), own[a] * strides[a] == offsets[a]) for a in range(2))
+                    with when(tirx.And(*hits)):
+                        first = ((plane * window[0] + layer) * window[1] + tap) * window[2]
+                        starts[found.get()] = first * count + (own[0] * places[1] + own[1]) * places[2]
+                        found.add(1)
+                target = y + let(((plane * depth + z) * height + at) * width)
+                row = _Row(window[2], strides[2], dilations[2], lanes, columns, starts, let(found.get()), count)
+                add = row.gather if strides[2] <= _MOST_PHASES and window[2] <= _MOST_COLUMNS else row.scatter
+                add(target, width, places[2], pads[2])
     return f.built
+
+
+@dataclass(frozen=True)
+class _Row:
+    """One row of the output, and the rows of the windows that fall on it."""
+
+    taps: int
+    stride: int
+    dilation: int
+    lanes: int
+    columns: Pointer
+    starts: Pointer
+    hits: Expr
+    pitch: Expr  # from one tap's values to the next's
+
+    def gather(self, y: Pointer, width: Expr, places: Expr, pad: Expr) -> None:
+        stride, lanes, span = self.stride, self.lanes, self.stride * self.lanes
+        shifts = [divmod(tap * self.dilation, stride) for tap in range(self.taps)]
+        order, edge = [pixel % stride * lanes + pixel // stride for pixel in range(span)], scratch(span + lanes)
+        with loop(0 - remainder(pad, stride), width, span) as left:
+            place, phases = let(divide(left + pad, stride)), [Register(splat(0.0, lanes)) for _ in range(stride)]
+            masks = {back: lanes_within(place - back, places, lanes) for back, _ in shifts}
+            with loop(self.hits) as hit:
+                source = self.columns + let(self.starts[hit] + place)
+                for tap, (back, phase) in enumerate(shifts):
+                    phases[phase].add(masked_load(source + (tap * self.pitch - back), masks[back]))
+            pixels = let(tirx.Shuffle([phase.get() for phase in phases], order))
+
+            def inside() -> None:
+                y[left] = pixels
+
+            def at_edge() -> None:
+                edge[0], end = pixels, let(smaller(left + span, width))
+                with loop(larger(left, 0), end, lanes) as at:
+                    store_before(y + at, edge.load(at - left, lanes), end - at)
+
+            either(tirx.And(left >= 0, left + span <= width), inside, at_edge)
+
+    def scatter(self, y: Pointer, width: Expr, places: Expr, pad: Expr) -> None:
+        """One value at a time."""
+        with loop(width) as at:
+            y[at] = splat(0.0, 1)
+        with loop(self.hits) as hit, loop(self.taps) as tap:
+            source, left = self.columns + let(self.starts[hit] + tap * self.pitch), let(tap * self.dilation - pad)
+            first, end = (let(ceil_div(larger(edge - left, 0), self.stride)) for edge in (0, width))
+            with loop(first, smaller(end, places)) as place:
+                y[left + place * self.stride] = y[left + place * self.stride] + source[place]

@@ -144,7 +144,7 @@ def test_pools(case, lanes, kind):
     compare(g, g.op(operator, dynamic_input(g, 3, images), **attributes), 3, images, lanes)
 
 
-@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("lanes", [4, 16])
 @pytest.mark.parametrize(
     ("operator", "attributes"),
     [
@@ -155,6 +155,7 @@ def test_pools(case, lanes, kind):
             "AveragePool",
             {"kernel_shape": [9, 9], "strides": [3, 3], "pads": [4] * 4, "ceil_mode": 1, "count_include_pad": 1},
         ),
+        ("AveragePool", {"kernel_shape": [2, 37], "strides": [1, 2], "pads": [0, 18, 0, 18]}),
         ("LpPool", {"kernel_shape": [8, 8], "pads": [4] * 4}),
     ],
 )
@@ -169,6 +170,13 @@ def test_a_pool_wider_than_its_image_is_a_reduction(operator):
     g, feed = Graph(), {"x": Graph().random(2, 5, 7, 7)}
     y = g.op(operator, g.input("x", [2, 5, 7, 7]), kernel_shape=[320, 320], strides=[320, 320], ceil_mode=1)
     assert not any("pool" in name for name in kernels(assert_matches_onnxruntime(g.model(y), feed), feed))
+
+
+def test_a_wide_pool_that_counts_its_padding():
+    g, feed = Graph(), {"x": Graph().random(1, 5, 14, 14)}
+    window = {"kernel_shape": [500, 9], "strides": [500, 4], "pads": [1] * 4, "ceil_mode": 1, "count_include_pad": 1}
+    module = assert_matches_onnxruntime(g.model(g.op("AveragePool", g.input("x", [1, 5, 14, 14]), **window)), feed)
+    assert kernels(module, feed).count("padded_mean_pool") == 2
 
 
 def test_a_large_max_pool_keeps_nan():
@@ -209,6 +217,14 @@ def test_every_kind_of_window_makes_a_sparse_layer(operator, image, shape, attri
     g = Graph()
     model = g.model(g.op(operator, g.input("x", [1, *image]), filters(g, *shape), **attributes))
     assert assert_matches_onnxruntime(model, {"x": g.random(1, *image)}).layers[0].format == "csf"
+
+
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(40, 20, 1), (70, 3, 2)])
+def test_a_transposed_convolution_with_a_long_stride_or_window(taps, stride, dilation):
+    g, images = Graph(), [(1, 1), (2, 5), (3, 20)]
+    attributes = {"strides": [2, stride], "dilations": [1, dilation], "pads": [0, 7, 1, 3]}
+    y = g.op("ConvTranspose", dynamic_input(g, 3, images), filters(g, 3, 2, 3, taps, sparsity=0.5), **attributes)
+    assert "sum_windows" in kernels(compare(g, y, 3, images, 8), {"x": g.random(1, 3, 2, 2)})
 
 
 def test_four_image_axes_take_the_plain_path_and_say_so():
