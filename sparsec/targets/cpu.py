@@ -7,11 +7,12 @@ from sparsec.costs.cost_model import prices
 from sparsec.formats.words import Word
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input, word_formats
-from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, TiledConvolution
+from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution
 from sparsec.methods.cpu.encoded import methods_in, weigh_precision
 from sparsec.methods.cpu.grouped import GroupedRows
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
 from sparsec.methods.cpu.second_copy import shortlist
+from sparsec.methods.cpu.tiled_convolution import TiledConvolution
 from sparsec.methods.method import Method
 from sparsec.options import Options
 from sparsec.passes.decoders.caches import CacheKernels, keep_caches

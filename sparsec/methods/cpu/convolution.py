@@ -1,59 +1,36 @@
-"""Convolutions in floating point: staged tiles of pixels, a stencil for depthwise layers, and plain loops."""
+"""What the floating-point convolutions share, the stencil of a depthwise layer, and plain loops."""
 
 import math
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.costs import convolution as costs
 from sparsec.epilogues.sequence import Steps
-from sparsec.formats.bands import cut, pack_bands, row_work
-from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.direct import Depthwise, Direct
-from sparsec.formats.convolution.tiling import Tiling
-from sparsec.formats.convolution.winograd import Winograd
-from sparsec.formats.narrow import VALUE_BYTES
-from sparsec.hardware import Cpu, thread_count
+from sparsec.hardware import Cpu
 from sparsec.ir import Size
 from sparsec.methods.cpu.integer_convolution import multiplies_integers
 from sparsec.methods.method import Method
 from sparsec.offers import Offer
-from sparsec.ops import Convolution, Layer
-from sparsec.ops.quantised import IntegerLayer
+from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.geometry import Geometry, convolution_geometry, leading_pads
 from sparsec.passes.graph import Var
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.select.site import Site
-from sparsec.schedules.cpu.convolution.convolution import convolution_kernel
 from sparsec.schedules.cpu.convolution.direct import direct_kernel
 from sparsec.schedules.cpu.convolution.stencil import Stencil, can_slide, stencil_kernel
-from sparsec.schedules.cpu.encodings.encoded import Encoded
-from sparsec.schedules.cpu.encodings.encoding import Encoding, Float32
-from sparsec.sparsity.matrix import Matrix
-from sparsec.sparsity.pattern import Pattern
 
 Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | Size]]
 
-_OFFERS_OF_A_KIND = 4  # the tuner may measure them
-_TILES_TO_BALANCE = 8  # with so many for each thread, one more or less does not matter
-_USUAL_TAPS = 64  # a larger window may be better staged row by row
-_LONGEST_ROW = 4096  # taps that 16-bit offsets can always span
-_WIDEST_LOAD = 64  # pixels that one vector is picked from
-_DENSE_BLOCKS = (2, 3, 4, 6)
-_SPARSE_BLOCKS = (2, 4, 8)
-
 
 @dataclass(frozen=True)
-class _OnImages(Method):
+class OnImages(Method):
     layout = "image"
     cpu: Cpu
 
@@ -75,9 +52,9 @@ class _OnImages(Method):
         return site.layer.weight.size * site.tokens / self.cpu.lanes / costs.CYCLES_PER_SECOND
 
 
-class DepthwiseConvolution(_OnImages):
+class DepthwiseConvolution(OnImages):
     def takes(self, site: Site) -> bool:
-        return super().takes(site) and _is_stencil(site)
+        return super().takes(site) and is_stencil(site)
 
     def offers(self, site: Site) -> list[Offer]:
         why = "a depthwise layer is limited by its pixels, not by its weights"
@@ -90,9 +67,9 @@ class DepthwiseConvolution(_OnImages):
         return stencil_kernel(stencil, steps), [*geometry.sizes, *depth, x, ir.constant(format.pack(layer.weight)[0])]
 
 
-class DirectConvolution(_OnImages):
+class DirectConvolution(OnImages):
     def takes(self, site: Site) -> bool:
-        return super().takes(site) and _geometry(site).rank > 3
+        return super().takes(site) and geometry_of(site).rank > 3
 
     def offers(self, site: Site) -> list[Offer]:
         remark = "it runs as plain dense loops, since it has more than three image axes"
@@ -105,127 +82,13 @@ class DirectConvolution(_OnImages):
         return direct_kernel(layer.window, layer.strides, layer.dilations, steps), [*sizes, x, weight]
 
 
-@dataclass(frozen=True)
-class TiledConvolution(_OnImages):
-    encoding: Encoding = field(default_factory=Float32)  # whose words are single weights
-
-    def takes(self, site: Site) -> bool:
-        if not super().takes(site) or _geometry(site).rank > 3 or _is_stencil(site):
-            return False
-        if not self.encoding.converts:
-            return True
-        shuffled = _geometry(site).window.strides[1] * self.encoding.tokens(self.cpu) <= _WIDEST_LOAD
-        exact = isinstance(site.layer, IntegerLayer) or not site.layer.weight.is_finite
-        return self.encoding.bits >= site.options.precision and shuffled and not exact
-
-    def offers(self, site: Site) -> list[Offer]:
-        kinds: dict[object, list[Offer]] = defaultdict(list)
-        for offer in (offer for work in _works(site, self.encoding) for offer in self._offers(site, work)):
-            kinds[offer.format.name, offer.remark].append(offer)
-        return [offer for own in kinds.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_OF_A_KIND]]
-
-    def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
-        geometry, stored = convolution_geometry(layer, x, y), self._stored(layer)
-        encoded, format = format, format.format if self.encoding.converts else format
-        tiles = costs.tile_count(format, geometry.usual_batch, geometry.usual_output)
-        edges = self._band_edges(layer, format, tiles, thread_count(options.threads))
-        shifts = geometry.shifts(format.tiling.window)
-        bands = pack_bands(encoded, _by_parts(layer.weight, geometry, format), edges, stored)
-        counts, tables = (layer.groups, len(edges) - 1, len(shifts)), (shifts, bands.table, bands.data)
-        arguments = [*geometry.sizes, *geometry.depth, *counts, x, *map(ir.constant, tables)]
-        return convolution_kernel(format, self.encoding, stored, steps, self.cpu), arguments
-
-    def _offers(self, site: Site, work: costs.Work) -> Iterator[Offer]:
-        pattern, parts, spared = work.pattern, len(work.shifts), 4 - VALUE_BYTES[self._stored(site.layer)]
-        for tiling in costs.tilings(work, self.cpu):
-            for tree in self._trees(site, tiling, work):
-                format = Encoded(tree, self.encoding) if self.encoding.converts else tree
-                size = parts * (format.bytes(pattern) - round(format.values(pattern) * spared))
-                refusal = format.refusal(pattern)
-                seconds = math.inf if refusal else costs.tree_seconds(tree, size, work, self.cpu)
-                yield Offer(self, format, seconds, size, refusal)
-        # The transformed filters would not be exact in a narrower type.
-        for plain in costs.winograds(work, self.cpu) if not spared and not self.encoding.converts else ():
-            for winograd in (replace(plain, block=block) for block in _DENSE_BLOCKS):
-                size, refusal = parts * winograd.bytes(pattern), winograd.refusal(pattern)
-                seconds = math.inf if refusal else costs.winograd_seconds(winograd, size, work, self.cpu)
-                share = winograd.terms * winograd.term.tiling.window.taps / work.window.taps / math.prod(plain.outputs)
-                remark = f"Winograd's method saves {1 - share:.0%} of the products"
-                yield Offer(self, winograd, seconds, size, refusal, remark=remark)
-
-    def _trees(self, site: Site, tiling: Tiling, work: costs.Work) -> Iterator[Csf]:
-        for channels in costs.channel_tiles(tiling, work, self.cpu):
-            plain = Csf(tiling, channels, family="sell" if site.asked == "sell" else "csf")
-            yield from (replace(plain, height=rows) for rows in (1, 2) if rows * tiling.vectors < self.cpu.registers)
-            blocked = [replace(plain, block=block, family="bsr") for block in _SPARSE_BLOCKS]
-            asked = any(site.asked in format.spellings for format in blocked)
-            yield from (format for format in blocked if asked or _has_blocks(site.pattern, format.block))
-            yield from (replace(plain, block=block, family="dense") for block in _DENSE_BLOCKS)
-        if site.asked == "csr" and not self.encoding.converts:
-            yield Csf(tiling, work.inputs, family="csr")
-
-    def _stored(self, layer: Layer) -> str:
-        return "float32" if self.encoding.converts else layer.stored
-
-    def _band_edges(self, layer: Convolution, format: Any, tiles: int, workers: int) -> list[int]:
-        """No band crosses a group. Each stages the pixels again, so there are several only where threads need them."""
-        tasks, usual_rows = tiles * layer.groups, costs.band_rows(format, self.cpu)
-        shares = 1 if tasks >= _TILES_TO_BALANCE * workers else workers // math.gcd(workers, tasks)
-        work, rows = row_work(format, layer.weight), layer.weight.shape[0]
-        edges = [0]
-        for start, end in pairwise(range(0, rows + 1, rows // layer.groups)):
-            edges += [start + edge for edge in cut(work[start:end], usual_rows, shares, format.row_multiple)[1:]]
-        return edges
-
-
-def _geometry(site: Site) -> Geometry:
+def geometry_of(site: Site) -> Geometry:
     assert site.geometry
     return site.geometry
 
 
-def _works(site: Site, encoding: Encoding) -> Iterator[costs.Work]:
-    """The window's planes are its parts. Rows or single taps may be too, so that those in the padding are skipped."""
-    geometry, layer, pattern = _geometry(site), site.layer, site.pattern
-    assert isinstance(layer, Convolution)
-    window, multiply = geometry.window, site.prices[encoding.instruction] / site.prices["multiply"] / 2
-    dilated, sizes = max(window.dilations) > 1, [window.size]
-    sizes += [(1, window.size[1])] * (dilated or window.taps > _USUAL_TAPS)
-    sizes += [(1, 1)] * (dilated or window.size[1] > _LONGEST_ROW)
-    for size in dict.fromkeys(sizes):
-        part = replace(window, size=size)
-        shifts = geometry.shifts(part)
-        shares = {name: getattr(pattern, name) // len(shifts) for name in ("columns", "nonzeros", "empty_columns")}
-        yield costs.Work(
-            replace(pattern, **shares),
-            part,
-            layer.groups,
-            geometry.usual,
-            geometry.usual_depth,
-            shifts,
-            encoding,
-            multiply,
-        )
-
-
-def _by_parts(weight: Matrix, geometry: Geometry, format: Csf | Winograd) -> Matrix:
-    """With each row ordered by part, channel and tap, and each part filled up to whole tiles of channels."""
-    whole, part, rows = geometry.window, format.tiling.window, weight.shape[0]
-    if whole == part and len(geometry.layers) == 1:
-        return weight
-    down, across = ((size // own, own) for size, own in zip(whole.size, part.size, strict=True))
-    filters = weight.dense().reshape(rows, -1, len(geometry.layers), *down, *across).transpose(0, 2, 3, 5, 1, 4, 6)
-    widths = [(0, -size % format.channels if axis == 4 else 0) for axis, size in enumerate(filters.shape)]
-    return Matrix(np.pad(filters, widths).reshape(rows, -1))
-
-
-def _is_stencil(site: Site) -> bool:
-    geometry, layer = _geometry(site), site.layer
+def is_stencil(site: Site) -> bool:
+    geometry, layer = geometry_of(site), site.layer
     assert isinstance(layer, Convolution)
     depthwise = layer.groups > 1 and layer.weight.shape[1] == math.prod(layer.window)
     return depthwise and geometry.rank <= 3 and can_slide(geometry.window)
-
-
-def _has_blocks(pattern: Pattern, size: int) -> bool:
-    """Whether blocks of so many rows are fuller than chance makes them. Dense storage skips whole rows itself."""
-    chance = max(1 / size, 1 - pattern.sparsity)
-    return pattern.kind != "channel" and pattern.block_fill.get((size, 1), 0) > 1.2 * chance

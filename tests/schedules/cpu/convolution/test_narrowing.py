@@ -10,7 +10,7 @@ from sparsec import compiler, ir
 from sparsec.errors import SparsecWarning
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Tiling
-from sparsec.methods.cpu.convolution import TiledConvolution
+from sparsec.methods.cpu.tiled_convolution import TiledConvolution
 from sparsec.ops import Convolution
 from sparsec.options import Options
 from sparsec.passes.geometry import convolution_geometry
