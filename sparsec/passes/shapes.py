@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from sparsec.ir import VIEWS, Size, dtype_of, shape_of
+from sparsec.ir import VIEWS, Size, array_of, dtype_of, shape_of
 from sparsec.passes.graph import Graph, Var
 
 
@@ -66,6 +67,14 @@ def readers(graph: Graph, tensor: relax.Expr) -> list[Var]:
     """Its users, looking through such views."""
     users = graph.users(tensor)
     return [reader for u in users for reader in (readers(graph, u) if only_regroups_tokens(graph, u) else [u])]
+
+
+def filled_with(graph: Graph, tensor: relax.Expr) -> float | None:
+    """The one value that a constant, or a broadcast of one, has everywhere."""
+    while graph.operator(tensor) == "broadcast_to":
+        tensor = graph.arguments(tensor)[0]
+    array = array_of(tensor)
+    return float(array.flat[0]) if array is not None and np.unique(array).size == 1 else None
 
 
 def reshaped(graph: Graph, tensor: relax.Expr, shape: Sequence[Size], before: Var) -> relax.Expr:

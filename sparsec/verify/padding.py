@@ -13,7 +13,7 @@ def with_hidden_zeroed(
 ) -> dict[str, np.ndarray]:
     """The reference's outputs, with zeros for each token whose row is zero in the module's.
 
-    Which those are is the module's own word, so it is checked: the values of some input must mark exactly them.
+    Which those are is the module's own word, so a mask among the inputs must mark exactly them.
     """
     expected, padding = dict(want), getattr(module, "padding", None)
     for position, axis in padding.zeroed if padding else ():
@@ -24,14 +24,14 @@ def with_hidden_zeroed(
         hidden = ~got[name].any(features, keepdims=True)
         also_zero = ~want[name].any(features, keepdims=True)
         if not _is_marked(hidden.ravel(), also_zero.ravel(), feeds):
-            raise VerificationError(f"the output {name!r} is zero for tokens that no input marks as padding")
+            raise VerificationError(f"the output {name!r} is zero for tokens that the mask does not mark as padding")
         expected[name] = np.where(hidden, np.zeros((), want[name].dtype), want[name])
     return expected
 
 
 def _is_marked(hidden: np.ndarray, unknown: np.ndarray, feeds: Mapping[str, np.ndarray]) -> bool:
-    """By one value, whichever it is. Where the padding is given by lengths, no input has one for each token."""
-    marks = [array.ravel() for array in feeds.values() if array.size == hidden.size]
+    """By one value, whichever it is. Padding may also be given in other ways, such as by lengths."""
+    marks = [array.ravel() for name, array in feeds.items() if "mask" in name.lower() and array.size == hidden.size]
     sure = hidden & ~unknown
     if not sure.any() or not marks:
         return True

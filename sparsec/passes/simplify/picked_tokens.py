@@ -7,18 +7,30 @@ from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Chain, Linear
+from sparsec.ops.attention import Attention
 from sparsec.ops.quantised import FakeQuantise, IntegerLayer
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.shapes import features_of, only_regroups_tokens, reshaped, ungrouped
+from sparsec.passes.shapes import (
+    features_of,
+    float_tensor,
+    only_regroups_tokens,
+    reshaped,
+    same_shape,
+    simplified,
+    ungrouped,
+)
+from sparsec.passes.tokenwise import axes_of, rebuilt, tensors_of
 
 _LONG = 1 << 31
 
 
 def pick_tokens_early() -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
-        for var in graph:
-            if _picks_few(graph, var) and (steps := _steps_before(graph, var)):
-                _move_before(graph, var, steps)
+        pending = list(graph)[::-1]
+        while pending:
+            if _picks_few(graph, pick := pending.pop()) and graph.only_user(graph.arguments(pick)[0]) is not None:
+                steps = _steps_before(graph, pick)
+                pending += _move_before(graph, pick, steps) if steps else _ask_fewer_queries(graph, pick)
 
     return graph_pass("PickTokensEarly", rewrite)
 
@@ -43,7 +55,7 @@ def _picks_few(graph: Graph, var: Var) -> bool:
 def _steps_before(graph: Graph, pick: Var) -> list[Var]:
     """The layers, chains and views that nothing else needs, in order."""
     steps: dict[Var, None] = {}
-    for var in list(graph)[::-1]:
+    for var in list(graph)[::-1] if _is_tokenwise(graph, graph.arguments(pick)[0]) else ():
         if graph.users(var) and graph.is_read_only_by(var, [pick, *steps]) and _is_tokenwise(graph, var):
             steps[var] = None
     return list(steps)[::-1] if any(graph.spec(step, Linear) for step in steps) else []
@@ -60,16 +72,17 @@ def _is_tokenwise(graph: Graph, var: Var) -> bool:
     return bool(graph.spec(var, Linear) or graph.spec(var, Chain) or rounding) or only_regroups_tokens(graph, var)
 
 
-def _move_before(graph: Graph, pick: Var, steps: list[Var]) -> None:
-    call, (whole, *others) = graph.value(pick), graph.arguments(pick)
-    assert call is not None
+def _move_before(graph: Graph, pick: Var, steps: list[Var]) -> list[Var]:
+    """Returns the new picks, of what the steps read."""
+    whole, picks = graph.arguments(pick)[0], []
     picked: dict[relax.Expr, relax.Expr] = {}
 
     def of_picked(tensor: relax.Expr) -> relax.Expr:
         tensor = ungrouped(graph, tensor)
         if tensor not in picked:
             rows = reshaped(graph, tensor, [*ir.shape_of(whole)[:-1], ir.shape_of(tensor)[-1]], pick)
-            picked[tensor] = graph.emit(relax.Call(call.op, [rows, *others], call.attrs), pick)
+            picked[tensor] = _picked_from(graph, pick, rows)
+            picks.append(picked[tensor])
         return picked[tensor]
 
     for step in steps:
@@ -77,3 +90,26 @@ def _move_before(graph: Graph, pick: Var, steps: list[Var]) -> None:
             result = relax.TensorType([*ir.shape_of(pick)[:-1], ir.shape_of(step)[-1]], ir.dtype_of(step))
             picked[step] = graph.emit(ir.call(spec, list(map(of_picked, graph.arguments(step))), result), pick)
     graph.replace(pick, relax.op.reshape(of_picked(whole), ir.shape_of(pick)))
+    return picks
+
+
+def _ask_fewer_queries(graph: Graph, pick: Var) -> list[Var]:
+    """Returns the pick of the queries. Masked attention keeps them all, so that its padding can be left out."""
+    whole = source = graph.arguments(pick)[0]
+    while only_regroups_tokens(graph, source) and graph.only_user(graph.arguments(source)[0]) is not None:
+        source = graph.arguments(source)[0]
+    attention = graph.spec(source, Attention)
+    if not attention or attention.masked or attention.query.rotated or attention.query.layout != "tokens":
+        return []
+    if not same_shape(ir.shape_of(whole), ir.shape_of(source)) or axes_of(graph, pick) != [1]:
+        return []
+    (query, *others), (batch, _, features) = graph.arguments(source), ir.shape_of(source)
+    picked, count = _picked_from(graph, pick, query), simplified(math.prod(ir.shape_of(pick)[1:-1]))
+    fewer = reshaped(graph, picked, [batch, count, attention.query.features], pick)
+    result = graph.emit(ir.call(attention, [fewer, *others], float_tensor(batch, count, features)), pick)
+    graph.replace(pick, relax.op.reshape(result, ir.shape_of(pick)))
+    return [picked]
+
+
+def _picked_from(graph: Graph, pick: Var, tensor: relax.Expr) -> Var:
+    return graph.emit(rebuilt(graph, pick, [tensor, *tensors_of(graph, pick)[1:]], ()), pick, pick.name)

@@ -143,6 +143,16 @@ def test_rotary_and_normalised_heads_keep_their_places():
     assert module.padding.skipped
 
 
+def test_padding_that_is_given_as_lengths():
+    g = Graph()
+    x = g.op("Gather", g.random(50, FEATURES), g.input("ids", [3, 9], "int64"))
+    weights = g.weight(FEATURES, 3 * FEATURES, 0.5), g.random(3 * FEATURES)
+    y = g.op("Attention", x, *weights, g.input("lengths", [3], "int32"), num_heads=HEADS, domain="com.microsoft")
+    feed = {"ids": g.rng.integers(50, size=(3, 9)), "lengths": np.int32([9, 2, 5])}
+    (states,) = sparsec.compile(g.model(y), skip_padding=True, inputs=feed).run(None, feed)
+    assert states.any(axis=2).sum(axis=1).tolist() == [9, 2, 5]
+
+
 def test_it_says_why_padding_is_computed():
     g = Graph()
     x, _ = encoded(g)
@@ -151,7 +161,7 @@ def test_it_says_why_padding_is_computed():
     assert "skip_padding=True" in module.padding.reason
     assert "not fused" in padding_of(compiler.plan(g.model(x), Options(fuse=False)).ir_module, True).reason
     plain_mean = g.model(g.op("ReduceMean", x, [1]))
-    with pytest.warns(sparsec.SparsecWarning, match="a mean reads the hidden tokens"):
+    with pytest.warns(sparsec.SparsecWarning, match="its mean reads the hidden tokens"):
         assert not assert_matches_onnxruntime(plain_mean, batch(9), skip_padding=True).padding.skipped
 
 
@@ -186,5 +196,5 @@ def test_verification_does_not_excuse_zeros_for_real_tokens(tmp_path, monkeypatc
         return results
 
     monkeypatch.setattr(sparsec.Module, "run", losing_a_token)
-    with pytest.raises(sparsec.VerificationError, match="no input marks as padding"):
+    with pytest.raises(sparsec.VerificationError, match="does not mark as padding"):
         verify(read_model(model), module, batch(12))

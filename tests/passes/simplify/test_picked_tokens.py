@@ -5,6 +5,7 @@ import sparsec
 from sparsec import compiler
 from sparsec.options import Options
 from tests.graphs import Graph, assert_matches_onnxruntime
+from tests.networks import self_attention
 
 PICKS = {
     "first": (lambda g, x: g.op("Gather", x, 0, axis=1), 1),
@@ -24,3 +25,11 @@ def test_the_last_layers_run_on_the_tokens_that_are_read(pick, kept):
     assert [layer.tokens for layer in compiler.plan(model, Options()).layers] == [18, 2 * kept, 2 * kept]
     assert sparsec.analyze(model).dense_flops == 2 * (18 * 16 * 16 + 2 * kept * 2 * 16 * 32)
     assert_matches_onnxruntime(model, {"x": g.random(2, 9, 16)})
+
+
+def test_the_last_attention_has_only_the_queries_that_are_read():
+    g = Graph()
+    x = g.layer_norm(g.input("x", [2, 30, 16]), 16)
+    model = g.model(g.op("Gather", g.op("Add", self_attention(g, x, 2, 8), x), 3, axis=1))
+    assert [layer.tokens for layer in compiler.plan(model, Options()).layers] == [2, 60, 60, 2]
+    assert_matches_onnxruntime(model, {"x": g.random(2, 30, 16)})

@@ -11,7 +11,7 @@ from sparsec.ir import Size, shape_of
 from sparsec.ops.quantised import FakeQuantise, Quantisation
 from sparsec.passes.fuse.attention.movement import scaled_source
 from sparsec.passes.graph import Graph, Var
-from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size
+from sparsec.passes.shapes import filled_with, is_float_tensor, is_view, reshaped, same_shape, same_size
 from sparsec.passes.tokenwise import ELEMENTWISE, rebuilt, tensors_of
 
 _HIDES_SCORES = -1e9  # a key whose score is replaced by this gets no weight beside any other
@@ -151,7 +151,7 @@ def _readings(graph: Graph, var: relax.Expr) -> list[tuple[relax.Expr, MaskStep]
         return [(left, MaskStep("add", shape, right)), (right, MaskStep("add", shape, left))]
     readings = []
     for source, other, kind in ((left, right, "keep"), (right, left, "drop")):
-        if (low := _filled_with(graph, other)) is not None and low <= _HIDES_SCORES:
+        if (low := filled_with(graph, other)) is not None and low <= _HIDES_SCORES:
             readings.append((source, MaskStep(kind if condition else "floor", shape, next(iter(condition), None), low)))
     return readings
 
@@ -159,13 +159,6 @@ def _readings(graph: Graph, var: relax.Expr) -> list[tuple[relax.Expr, MaskStep]
 def _grid_of(graph: Graph, var: relax.Expr) -> Quantisation | None:
     rounding = graph.spec(var, FakeQuantise)
     return rounding.grid if rounding else None
-
-
-def _filled_with(graph: Graph, tensor: relax.Expr) -> float | None:
-    while graph.operator(tensor) == "broadcast_to":
-        tensor = graph.arguments(tensor)[0]
-    array = ir.array_of(tensor)
-    return float(array.flat[0]) if array is not None and np.unique(array).size == 1 else None
 
 
 def _regroups_heads(graph: Graph, var: relax.Expr) -> bool:
@@ -177,7 +170,7 @@ def _without_nan(graph: Graph, var: Var) -> Var | None:
         if graph.operator(user) == "where" and same_shape(shape_of(user), shape_of(var)):
             test, zero, kept = graph.arguments(user)
             tests_it = graph.operator(test) == "isnan" and graph.arguments(test)[0].same_as(var)
-            if tests_it and kept.same_as(var) and _filled_with(graph, zero) == 0:
+            if tests_it and kept.same_as(var) and filled_with(graph, zero) == 0:
                 private = graph.is_read_only_by(var, [user, test]) and graph.is_read_only_by(test, [user])
                 return user if private else None
     return None

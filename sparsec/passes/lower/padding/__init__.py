@@ -10,8 +10,9 @@ import tvm
 from tvm import relax
 
 from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.lower.padding.members import batches_of, find_region, other_attention
 from sparsec.passes.lower.padding.packing import pack
-from sparsec.passes.lower.padding.region import Obstacle, Region, batches_of, find_region, other_attention
+from sparsec.passes.lower.padding.region import Obstacle, Region
 from sparsec.runtime.manifest import Padding
 from sparsec.schedules.cpu.default.library import Builder
 
