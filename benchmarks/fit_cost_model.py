@@ -3,13 +3,13 @@
     python benchmarks/fit_cost_model.py times.json --write
 
 Times that the file already holds are not measured again. A price that no measurement depends on, such as that of a
-64-byte load on a machine without AVX-512, stays as it is.
+64-byte load on a machine without AVX-512, stays as it is. A core that `hardware.core_of` names gets prices of its own.
 """
 
 import argparse
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,28 +19,30 @@ from harness import machine
 from scipy.optimize import least_squares
 
 from sparsec.costs import cost_model
-from sparsec.epilogues import Bias
-from sparsec.formats import Format
+from sparsec.costs.panels import MANY_TOKENS
+from sparsec.epilogues import Bias, Scale
 from sparsec.hardware import host_cpu
+from sparsec.methods.cpu.base import CountedMethod
 from sparsec.offers import Offer
 from sparsec.ops import Linear
+from sparsec.ops.quantised import FakeQuantise, IntegerLinear, Quantisation
 from sparsec.options import Options
 from sparsec.passes.select.site import Site
 from sparsec.plan import Origin
+from sparsec.runtime.module import Module
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 from sparsec.targets import target_for
-from sparsec.tuner.machines import Stopwatch, ThisMachine
 from sparsec.tuner.trial import Task, build_trial
 
 CPU, OPTIONS = host_cpu(), Options(threads=1)
 TARGET = target_for(OPTIONS, CPU)
-METHODS = {format: method for method in TARGET.methods for format in method.formats(1)}
 HOPELESS = 2.2  # times the best prediction; such formats are not measured
 MOST_FORMATS = 9
-ROUNDS = 9
+ROUNDS = 15
+TRANSPOSING = ("to_panels", "from_panels")
 # Two multiplications a cycle, and half a mispredicted branch. Less may fit here, and mislead at other vector widths.
-FLOORS = {"multiply": 0.15, "surprise": 2.5}
+FLOORS = {"multiply": 0.15, "surprise": 2.5, "interleave": 0.02}
 
 
 @dataclass
@@ -51,13 +53,38 @@ class Case:
     tokens: int
     cached: bool = True
     input_density: float = 1.0
+    precision: int = 32
+    levels: int = 0  # the largest, if it is a layer of a quantised file
 
     @cached_property
     def layer(self) -> Linear:
         rng = np.random.default_rng(zlib.crc32(repr(self).encode()))
-        weight = Matrix(rng.uniform(0.5, 1, self.shape).astype(np.float32) * self._mask(rng))
-        origin, bias = Origin("layer", "MatMul", self.shape, self.zeros, 0), Bias(np.ones(self.shape[0], np.float32))
-        return Linear(origin=origin, weight=weight, pattern=find_pattern(weight), epilogue=(bias,))
+        values, ones = rng.normal(0, 0.3, self.shape).clip(-1, 1) * self._mask(rng), np.ones(self.shape[0], np.float32)
+        weight = Matrix(np.ceil(abs(values) * self.levels) * np.sign(values) if self.levels else values)
+        common = {
+            "origin": Origin("layer", "MatMul", self.shape, self.zeros, 0),
+            "weight": weight,
+            "pattern": find_pattern(weight),
+        }
+        if not self.levels:
+            return Linear(**common, epilogue=(Bias(ones),))
+        rounding = FakeQuantise(Quantisation(0.01, 100))
+        return IntegerLinear(**common, epilogue=(Scale(ones, ones),), stored="int8", rounding=rounding)
+
+    @cached_property
+    def site(self) -> Site:
+        return Site(
+            self.layer, Options(threads=1, precision=self.precision), TARGET.prices, self.tokens, cached=self.cached
+        )
+
+    @cached_property
+    def offers(self) -> dict[str, Offer]:
+        """In its own precision, by the repr of the format, the cheapest first."""
+        bits = 8 if self.levels else self.precision
+        methods = [m for m in TARGET.methods if isinstance(m, CountedMethod) and m.takes(self.site) and m.bits == bits]
+        offers = [offer for method in methods for offer in method.offers(self.site) if not offer.refusal]
+        usual = [offer for offer in offers if not offer.reserve or offer.method.layout == "panels"]
+        return {repr(offer.format): offer for offer in sorted(usual, key=lambda offer: offer.seconds)}
 
     def _mask(self, rng: np.random.Generator) -> np.ndarray:
         (rows, columns), density = self.shape, 1 - self.zeros
@@ -70,13 +97,8 @@ class Case:
         tall, wide = map(int, self.structure.split("x"))
         return np.kron(rng.random((rows // tall, columns // wide)) < density, np.ones((tall, wide), bool))
 
-    def work(self, format: Format) -> dict[str, float]:
-        site = Site(self.layer, OPTIONS, TARGET.prices, self.tokens)
-        return dict(METHODS[format].work(site, format, self.tokens, self.input_density))
-
-    def formats(self) -> list[Format]:
-        usual = [f for f, method in METHODS.items() if method.layout == "panels" or self.tokens < 48 or f.is_dense]
-        return [format for format in usual if not format.refusal(self.layer.pattern)]
+    def work(self, offer: Offer) -> dict[str, float]:
+        return dict(offer.method.work(self.site, offer.format, self.tokens, self.input_density))
 
 
 def cases() -> Iterator[Case]:
@@ -97,26 +119,32 @@ def cases() -> Iterator[Case]:
     for shape in ((1536, 768), (768, 1536)):
         yield from (Case(shape, 0, "1x1", tokens, cached=False) for tokens in (24, 64, 128))
         yield from (Case(shape, zeros, "1x1", 1, cached=False) for zeros in (0.75, 0.92))
+    for numbers in ({"precision": 16}, {"precision": 8}, {"levels": 64}, {"levels": 127}):
+        for number, zeros in enumerate((0, 0.6, 0.8, 0.9, 0.96)):
+            yield Case(((1536, 384), (384, 1536))[number % 2], zeros, "1x1", 128, **numbers)
+        yield Case((768, 768), 0.85, "uneven", 64, cached=False, **numbers)
+        yield Case((1536, 384), 0.7, "1x4", 128, **numbers)
 
 
 def measure(case: Case) -> dict[str, float]:
-    predicted = {format: cost_model.priced(case.work(format), TARGET.prices, case.cached) for format in case.formats()}
-    ranked = sorted(predicted, key=predicted.__getitem__)
-    hopeful = [format for format in ranked if predicted[format] < HOPELESS * predicted[ranked[0]]]
-    outputs, inputs = case.shape
-    task, here = Task(case.layer, [(case.tokens, inputs)], (case.tokens, outputs), case.input_density), ThisMachine()
+    ranked = list(case.offers.values())
+    hopeful = [offer for offer in ranked if offer.seconds < HOPELESS * ranked[0].seconds]
     chosen = (hopeful if len(hopeful) > 2 else ranked[:3])[:MOST_FORMATS]
-    chosen += [format for format in hopeful[MOST_FORMATS:] if format.name == "dense"]
-    trials = {
-        repr(format): here.load(build_trial(task, Offer(METHODS[format], format), OPTIONS, TARGET), task.inputs())
-        for format in chosen
-    }
-    return take_turns(trials, 2 * CPU.l2_bytes if case.cached else 6 * cost_model.CACHED_BYTES)
+    chosen += [offer for offer in hopeful[MOST_FORMATS:] if offer.is_dense]
+    outputs, inputs = case.shape
+    task = Task(case.layer, [(case.tokens, inputs)], (case.tokens, outputs), case.input_density)
+    trials, feed = {repr(offer.format): build_trial(task, offer, OPTIONS, TARGET) for offer in chosen}, task.inputs()
+    evicting = np.zeros(2 * CPU.l2_bytes if case.cached else 3 * cost_model.CACHED_BYTES, np.uint8)
 
+    def seconds(trial: Module) -> float:
+        """In a model, a layer with many tokens shares its neighbours' layout."""
+        trial.run(None, feed)
+        np.add(evicting, 1, out=evicting)
+        calls = trial.time_kernels(feed)
+        return sum(c.end - c.start for c in calls if case.tokens < MANY_TOKENS or not c.symbol.startswith(TRANSPOSING))
 
-def take_turns(trials: dict[str, Stopwatch], evicted: int) -> dict[str, float]:
-    rounds = [[watch(2, evicted)[1] for watch in trials.values()] for _ in range(ROUNDS)]
-    return dict(zip(trials, np.quantile(rounds, 0.25, axis=0).tolist(), strict=True))
+    rounds = [[seconds(trial) for trial in trials.values()] for _ in range(ROUNDS)]
+    return dict(zip(trials, np.quantile(rounds, 0.15, axis=0).tolist(), strict=True))
 
 
 def quieter(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
@@ -125,22 +153,16 @@ def quieter(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
     return old if ratios and np.median(ratios) > 1 else new
 
 
-def fit(times: dict[str, dict[str, float]]) -> dict[str, float]:
+def fit(times: dict[str, dict[str, float]], kept: Collection[str]) -> dict[str, float]:
     """Least squares on the logarithms. An error that a case's formats share counts less, as it changes no choice."""
+    measured = [(case, times[repr(case)]) for case in cases() if repr(case) in times]
     groups = [
-        (
-            case.cached,
-            [(case.work(f), times[repr(case)][repr(f)]) for f in case.formats() if repr(f) in times[repr(case)]],
-        )
-        for case in cases()
+        (case.cached, [(case.work(offer), own[name]) for name, offer in case.offers.items() if name in own])
+        for case, own in measured
     ]
     old = TARGET.prices
-    kinds = sorted(
-        {
-            *(kind for kind in old if kind.startswith("cached")),
-            *(kind for _, group in groups for work, _ in group for kind in work if work[kind]),
-        }
-    )
+    counted = ((cached, kind) for cached, group in groups for work, _ in group for kind in work if work[kind])
+    kinds = sorted({cost_model.WHEN_CACHED.get(kind, kind) if cached else kind for cached, kind in counted} - {*kept})
 
     def prices_of(logarithms: np.ndarray) -> dict[str, float]:
         return {**old, **dict(zip(kinds, np.exp(logarithms).tolist(), strict=True))}
@@ -162,7 +184,7 @@ def fit(times: dict[str, dict[str, float]]) -> dict[str, float]:
     every = np.abs(np.concatenate(errors(best)))
     print(f"{len(every)} times in {len(groups)} cases; the median error is {np.expm1(np.median(every)):.0%}")
     print(f"the predicted winner is within 5% of the best in {np.mean(np.array(losses) <= 1.05):.0%} of the cases")
-    return {kind: float(f"{price:.3g}") for kind, price in sorted(prices_of(best).items())}
+    return {kind: float(f"{price:.3g}") for kind, price in zip(kinds, np.exp(best), strict=True)}
 
 
 def main() -> None:
@@ -170,16 +192,23 @@ def main() -> None:
     parser.add_argument("times", type=Path, help="a JSON file that keeps the measurements")
     parser.add_argument("--write", action="store_true", help="replace the prices that sparsec uses")
     parser.add_argument("--again", action="store_true", help="measure anew, and keep each case's quieter run")
+    parser.add_argument("--many-tokens", action="store_true", help="leave out the layers that wait for memory")
     arguments = parser.parse_args()
     times = json.loads(arguments.times.read_text()) if arguments.times.exists() else {}
     for case in cases():
-        if repr(case) not in times or arguments.again:
+        wanted = (case.tokens >= MANY_TOKENS and case.cached) or not arguments.many_tokens
+        if wanted and (repr(case) not in times or arguments.again):
             times[repr(case)] = quieter(times.get(repr(case), {}), measure(case))
             arguments.times.write_text(json.dumps(times, indent=1))
-    text = json.dumps({"fitted on": machine(), "nanoseconds": fit(times)}, indent=1) + "\n"
-    print(text)
+    stored, fitted = (
+        json.loads(cost_model.PRICES.read_text()),
+        fit(times, cost_model.WHEN_CACHED.values() if arguments.many_tokens else ()),
+    )
+    print(json.dumps(fitted, indent=1))
+    own = stored["cores"].setdefault(CPU.core, {"nanoseconds": {}}) if CPU.core else stored
+    own |= {"fitted on": machine(), "nanoseconds": dict(sorted((own["nanoseconds"] | fitted).items()))}
     if arguments.write:
-        cost_model.PRICES.write_text(text)
+        cost_model.PRICES.write_text(json.dumps(stored, indent=1) + "\n")
 
 
 if __name__ == "__main__":

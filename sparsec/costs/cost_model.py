@@ -11,7 +11,7 @@ PRICES = Path(__file__).with_name("prices.json")  # written by benchmarks/fit_co
 CACHED_BYTES = 16 << 20  # weights that can be counted on to stay in the last-level cache
 
 _READS = ("byte", "streamed_byte")  # of weights from memory, in one stream or in several
-_WHEN_CACHED = dict.fromkeys(_READS, "cached_byte") | {"call": "cached_call", "row_input": "cached_row_input"}
+WHEN_CACHED = dict.fromkeys(_READS, "cached_byte") | {"call": "cached_call", "row_input": "cached_row_input"}
 _LOADS = ("load", "wide_load", "weight", "index", "l2_line", "l3_line")
 _MULTIPLIES = (
     "multiply",
@@ -28,7 +28,7 @@ _MULTIPLIES = (
 
 
 def priced(work: Work, nanoseconds: Mapping[str, float], cached: bool) -> float:
-    renamed = _WHEN_CACHED if cached else {}
+    renamed = WHEN_CACHED if cached else {}
     times = {kind: count * nanoseconds[renamed.get(kind, kind)] for kind, count in work.items()}
     reading = sum(times.pop(kind, 0) for kind in _READS)
     inner_loop = _overlapped(*(sum(times.pop(kind, 0) for kind in kinds) for kinds in (_LOADS, _MULTIPLIES)))

@@ -12,6 +12,8 @@ from sparsec.schedules.cpu.panels import LINE, PANEL
 from sparsec.schedules.cpu.products.tile import most_vectors
 from sparsec.sparsity.pattern import Pattern
 
+MANY_TOKENS = 48  # from here on, token panels serve the neighbouring layers too, so no layer pays for its own
+
 _USABLE = 0.85  # of a cache, for the inputs
 _FEATURE_BYTES = 4 * PANEL
 _ADDED = ("multiplies", "loads", "indices", "passes", "loops", "carries")
@@ -45,6 +47,8 @@ def panel_work(
     """`walk` is given a panel's width in vectors, `size` is the weight's in bytes, and a width is whole `unit`s."""
     full, rest = divmod(tokens, PANEL)
     work: Counter[str] = Counter({"call": 1, "byte": size, "panel_byte": size * math.ceil(tokens / PANEL)})
+    if tokens < MANY_TOKENS:
+        work["transposed_line"] = pattern.rows * math.ceil(tokens / LINE)
     for count, width in ((full, PANEL), (bool(rest), math.ceil(rest / unit) * unit)):
         if count:
             one = _one_panel(walk(width // encoding.tokens(cpu)), pattern, width, cpu, encoding)

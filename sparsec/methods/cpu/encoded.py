@@ -23,7 +23,7 @@ from sparsec.sparsity.pattern import Pattern
 
 MOST_LOSS = 0.05  # of a layer's result in 8 bits, as a relative RMS error
 
-_OUTLIER, _WORTH_THE_RISK = 2.5, 1.5  # a loudness, and a speed-up
+_OUTLIER, _WORTH_THE_RISK = 2.5, 1.65  # a loudness, and a speed-up
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 48, 16
 
 
