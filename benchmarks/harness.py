@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 
 import sparsec
+from sparsec.tools.output import drafting
 from sparsec.tools.timing import onnxruntime_session, time_interleaved
 
 Model = str | os.PathLike[str] | onnx.ModelProto
@@ -36,13 +37,17 @@ class Result:
         return self.seconds["onnxruntime"] / self.seconds[engine]
 
 
-def compare(model: Model, module: sparsec.Module, feed: Feed, threads: int = 1, seconds: float = 6.0) -> Result:
-    """OpenVINO takes part when it is installed."""
+def compare(
+    model: Model, module: sparsec.Module, feed: Feed, threads: int = 1, seconds: float = 6.0, int8: Path | None = None
+) -> Result:
+    """OpenVINO takes part when it is installed, and onnxruntime once more if it is given a quantised file."""
     session, module = onnxruntime_session(model, threads), module.with_threads(threads)
     calls: dict[str, Callable[[], object]] = {
         "onnxruntime": partial(session.run, None, feed),
         "sparsec": partial(module.run, None, feed),
     }
+    if int8:
+        calls["int8"] = partial(onnxruntime_session(int8, threads).run, None, feed)
     if importlib.util.find_spec("openvino"):
         calls["OpenVINO"] = _openvino(model, feed, threads)
     pairs = zip(module.run(None, feed), session.run(None, feed), strict=True)
@@ -51,17 +56,17 @@ def compare(model: Model, module: sparsec.Module, feed: Feed, threads: int = 1, 
 
 
 class Table:
-    """Prints Markdown, a row as soon as it is measured."""
+    """Prints Markdown, a row as soon as it is measured. Every speed-up is over onnxruntime on the case's own file."""
 
     def __init__(self) -> None:
         print(machine(), end="\n\n")
-        print("| case | onnxruntime, ms | sparsec, ms | speed-up | target | OpenVINO's speed-up | error |")
-        print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
+        print("| case | onnxruntime, ms | sparsec, ms | speed-up | target | int8's | OpenVINO's | error |")
+        print("| --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |")
 
     def add(self, case: str, result: Result, target: float | None = None) -> None:
         times = (f"{1e3 * result.seconds[engine]:.3g}" for engine in ("onnxruntime", "sparsec"))
-        peer = f"{result.speed_up('OpenVINO'):.2f}" if "OpenVINO" in result.seconds else ""
-        cells = (case, *times, f"{result.speed_up():.2f}", f"{target or ''}", peer, f"{result.error:.0e}")
+        peers = (f"{result.speed_up(peer):.2f}" if peer in result.seconds else "" for peer in ("int8", "OpenVINO"))
+        cells = (case, *times, f"{result.speed_up():.2f}", f"{target or ''}", *peers, f"{result.error:.1e}")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -71,9 +76,11 @@ def machine() -> str:
     return f"{processor}, sparsec {sparsec.__version__}, onnxruntime {importlib.metadata.version('onnxruntime')}"
 
 
-def model_arguments(description: str) -> argparse.Namespace:
-    """The command line of a script that times the models of `model_file`."""
+def model_arguments(description: str, **files: str) -> argparse.Namespace:
+    """The command line of a script that times the models of `model_file`. `files` are more options, with their help."""
     parser = argparse.ArgumentParser(description=description)
+    for name, text in files.items():
+        parser.add_argument(f"--{name}", type=Path, required=True, help=text)
     parser.add_argument("folder", nargs="?", type=Path, default=_MODELS / "downloads")
     parser.add_argument("--only", default="", help="the cases whose name contains this")
     parser.add_argument("--arch", help="such as x86-64-v3")
@@ -87,6 +94,17 @@ def model_file(name: str, zeros: int, folder: Path) -> Path:
         sparsity = [str(zeros / 100)] * bool(zeros)
         make = [sys.executable, _MODELS / "make.py", name, "--folder", folder, "--sparsity", *sparsity]
         subprocess.run(make, check=True, stdout=sys.stderr)
+    return path
+
+
+def int8_file(name: str, folder: Path) -> Path:
+    """What a user gets who only quantises the dense model, with onnxruntime's `quantize_dynamic`."""
+    path = folder / f"{name}-int8.onnx"
+    if not path.exists():
+        from onnxruntime.quantization import quantize_dynamic
+
+        with drafting(path) as draft:
+            quantize_dynamic(model_file(name, 0, folder), draft, per_channel=True, op_types_to_quantize=["MatMul"])
     return path
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import Table, compare, model_arguments, model_file
+from harness import Table, compare, int8_file, model_arguments, model_file
 from onnx import helper, numpy_helper
 
 import sparsec
@@ -35,10 +35,12 @@ class Case:
 
 
 CASES = [
-    *(Case("bert-base", zeros, target) for zeros, target in ((0, 1.0), (70, 1.75), (95, 6.3), (90, 4.3))),
+    *(Case("bert-base", zeros, target) for zeros, target in ((0, 1.0), (70, 1.75), (95, 6.3), (90, 6.0))),
     Case("bert-base", 90, 3.8, threads=2),
-    *(Case("bert-base", 90, 2.5, shape, dynamic=True) for shape in ((1, 16), (1, 77), (8, 40), (1, 384))),
-    *(Case(name, 90, 2.8) for name in ("distilbert", "roberta", "minilm", "vit-base")),
+    *(Case("bert-base", 90, 2.5, shape, dynamic=True) for shape in ((1, 16), (1, 77), (8, 40))),
+    Case("bert-base", 90, 4.8, (1, 384), dynamic=True),
+    Case("vit-base", 90, 4.7),
+    *(Case(name, 90, 2.8) for name in ("distilbert", "roberta", "minilm")),
     Case("gpt2", 90, 1.8),
     *(
         Case(name, 90, None, shape, dynamic=True, past=past)
@@ -104,7 +106,8 @@ def main() -> None:
             feed = inputs_of(case, path)
             shapes = () if case.dynamic else tuple((name, array.shape) for name, array in feed.items())
             module = compiled(path, shapes, case.threads, arguments.arch)
-            table.add(str(case), compare(path, module, feed, case.threads), case.target)
+            int8 = int8_file(case.model, arguments.folder)
+            table.add(str(case), compare(path, module, feed, case.threads, int8=int8), case.target)
 
 
 if __name__ == "__main__":
