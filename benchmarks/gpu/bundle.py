@@ -134,10 +134,10 @@ def write_bundle(folder: Path, arch: str) -> None:
 
     bundle.stage = "headline"
     for line in HEADLINES:
-        own = [stored for stored in formats if stored.half == line.half and stored.name.startswith(line.format)]
+        own = [stored for stored in formats if stored.half == line.half and stored.name.startswith(line.formats)]
         case = {"shape": (line.side, line.side), "tokens": line.tokens, "patterns": [line.pattern]}
         bundle.add_products(own, **case)
-        bundle.add("peer", f"peers of {line.format}", half=line.half, tolerance=1e-2, **case)
+        bundle.add("peer", f"peers of {line.formats[0]}", half=line.half, tolerance=1e-2, **case)
     for whole in timed_models():
         bundle.add_model(whole)
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from sparsec.formats.cuda import Load
 from sparsec.formats.cuda.csr import SEGMENTS
+from sparsec.formats.cuda.deltas import GROUP
 from sparsec.formats.cuda.dense import CHUNK_BYTES
-from sparsec.schedules.cuda import direct, warp_rows
+from sparsec.schedules.cuda import deltas, direct, warp_rows
 from sparsec.schedules.cuda.csr import Subwarps
+from sparsec.schedules.cuda.deltas import DeltaRows, Expanded
 from sparsec.schedules.cuda.schedule import Schedule
 from sparsec.schedules.cuda.tensor_cores import TensorCores
 from sparsec.schedules.cuda.warp_rows import WarpRows
@@ -31,6 +33,8 @@ def unit_of(schedule: Schedule) -> str:
 
 def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, float]:
     """`products` and `cache_bytes` are scaled up by the share of the GPU that the last wave of blocks leaves idle."""
+    if isinstance(schedule, Expanded):
+        return _expanded_work(schedule, load, problem)
     rows, tokens, warps, step = _tile(schedule)
     panels, item = math.ceil(max(problem.tokens, 1) / tokens), schedule.format.dtype.itemsize
     bands = math.ceil(problem.outputs / rows)
@@ -42,16 +46,26 @@ def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, fl
         on_cores and (problem.gathered or problem.inputs * item % CHUNK_BYTES > 0)
     )
     activations = problem.tokens * (problem.outputs + problem.inputs * (1 + 2 * copies))
-    # Tensor cores use each input that they load for a whole tile of rows, and the other kernels for one product.
-    input_reads = products * item / (rows if on_cores else 1)
+    # These copy each input once for a whole tile of rows. The other kernels' reads are in the price of a product.
+    input_reads = products * item / rows if on_cores else 0
+    if isinstance(schedule, DeltaRows):
+        input_reads = panels * bands * problem.inputs * item
     return {
         "launches": 1 + copies,
         "memory_bytes": load.bytes + activations * item,
-        "cache_bytes": (load.bytes * panels + input_reads * on_cores) * stretch,
+        "cache_bytes": (load.bytes * panels + input_reads) * stretch,
         "products": products * stretch,
         "expansions": load.slots * panels * stretch * _expanding(schedule),
         "serial_steps": load.longest / step,
     }
+
+
+def _expanded_work(schedule: Expanded, load: Load, problem: Problem) -> dict[str, float]:
+    slots = problem.outputs * problem.inputs
+    dense = Load(slots * schedule.format.dtype.itemsize, slots, problem.inputs)
+    work = count_work(schedule.product, dense, problem)
+    more = {"launches": 1, "memory_bytes": load.bytes + dense.bytes, "expansions": load.slots}
+    return {kind: count + more.get(kind, 0) for kind, count in work.items()}
 
 
 def _expanding(schedule: Schedule) -> float:
@@ -68,6 +82,8 @@ def _tile(schedule: Schedule) -> tuple[int, int, int, int]:
         return schedule.rows, schedule.tokens, schedule.threads // 32, ahead
     if isinstance(schedule, Subwarps):
         return SEGMENTS, schedule.tokens, 8, 8
+    if isinstance(schedule, DeltaRows):
+        return schedule.rows, 1, schedule.rows * schedule.lanes // 32, schedule.lanes * GROUP * deltas.LOADS_IN_FLIGHT
     if isinstance(schedule, WarpRows):
         return warp_rows.THREADS // schedule.lanes, schedule.tokens, warp_rows.THREADS // 32, schedule.lanes * 8
     return 1, direct.THREADS, direct.THREADS // 32, 2

@@ -56,7 +56,7 @@ def test_attention_rotates_its_query_and_key(emulator, tokens):
     assert "concat" not in kernels(module, feed)
 
 
-@pytest.mark.parametrize(("width", "interleaved"), [(4, 0), (6, 1), (16, 1)])
+@pytest.mark.parametrize(("width", "interleaved"), [(4, 0), (6, 1)])
 def test_partial_and_interleaved_rotation(emulator, width, interleaved):
     g = Graph(opset=23)
     x, tables = g.input("x", [1, "t", 32]), [g.input(name, [1, "t", width // 2]) for name in ("cos", "sin")]

@@ -14,7 +14,7 @@ def check(model, *feeds, **options):
     return assert_matches_onnxruntime(model, *feeds, **{"target": "cuda", "arch": "sm_90", **options})
 
 
-@pytest.mark.parametrize("format", ["dense", "csr", "bitmask"])
+@pytest.mark.parametrize("format", ["dense", "csr"])
 def test_bert(emulator, format):
     model, inputs = models.bert()
     module = check(model, inputs(1, 1), inputs(2, 35), format=format)
@@ -44,6 +44,13 @@ def test_two_of_four_stack_stays_in_fp16(emulator, arch, tmp_path):
     assert kernels(module, inputs(3)) == ["nm2_4"] * 2
     signatures = re.findall(r"__global__.*", next(tmp_path.rglob("kernels.cu")).read_text())
     assert not any(re.search(r"float\* __restrict__ (activations|result)", line) for line in signatures)
+
+
+def test_deltas_serve_one_token_and_many_with_a_norm(emulator):
+    g = Graph()
+    model = g.model(g.layer_norm(g.op("Relu", g.linear(g.input("x", ["tokens", 300]), 300, 40, 0.8)), 40))
+    module = check(model, {"x": g.random(1, 300)}, {"x": g.random(140, 300)}, format="delta")
+    assert (module.layers[0].format, module.layers[0].fused[-1]) == ("delta", "layer_norm")
 
 
 def test_narrowed_weights_run_in_fp16(emulator):

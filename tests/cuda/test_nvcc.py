@@ -10,7 +10,7 @@ from benchmarks.gpu.trials import trial_function
 from sparsec.backend.cuda import nvcc
 from sparsec.backend.cuda.source import cuda_source
 from sparsec.backend.cuda.split import Splitter
-from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, DenseRows, Fragments, TwoOfFour, gpu_formats
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, Deltas, DenseRows, Fragments, TwoOfFour, gpu_formats
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.attention.tiles import LARGEST_HEAD
 from sparsec.schedules.cuda.layer import schedules_for
@@ -62,7 +62,7 @@ def test_expanding_and_widening_spill_nothing():
         for each in schedules_for(stored)
         if each.tokens == 1 or each == schedules_for(stored)[0]
     ]
-    compile_schedules(ends, "sm_80,sm_90")
+    compile_schedules([*ends, *schedules_for(Deltas(half=True))[1:3]], "sm_80,sm_90")
 
 
 @pytest.mark.parametrize("epilogue", [(), NORMED], ids=["plain", "normed"])

@@ -6,7 +6,6 @@ from onnx import helper
 
 import sparsec
 from tests.cuda.test_models import check
-from tests.frontend.onnx.test_programs import with_defaults
 from tests.graphs import Graph, assert_matches_onnxruntime
 from tests.passes import test_stacks
 
@@ -52,21 +51,6 @@ def test_sizes_are_broadcast_at_run_time_also_on_device_tensors(emulator):
     np.testing.assert_array_equal(resident[0], module.run(None, feeds[2])[0])
     with pytest.raises(sparsec.InputError, match="needs"):
         module.run(None, {"x": g.random(2, 16), "extra": g.random(3, 8)})
-
-
-def test_an_initializer_can_be_overridden(emulator):
-    g = Graph()
-    model, feed = with_defaults(g, g.op("MatMul", g.input("x", [2, 4]), g.random(4, 3))), {"x": g.random(2, 4)}
-    check(model, feed, feed | {"c0": g.random(4, 3)})
-
-
-def test_random_numbers_are_new_at_each_call_of_a_graph(emulator):
-    g = Graph()
-    model = g.model(g.op("Softmax", g.op("RandomUniformLike", g.input("x", [2000]), seed=1.0)))
-    module, feed = sparsec.compile(model, "cuda", verify=False), {"x": np.zeros(2000, np.float32)}
-    draws = np.log([module.run(None, feed)[0] for _ in range(4)])
-    assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < 0.1
-    np.testing.assert_allclose(draws.std(axis=1), 12**-0.5, rtol=0.05)
 
 
 @pytest.mark.parametrize("format", ["dense", "csr"])

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.gpu.bundle import all_formats
 from benchmarks.gpu.device.cases import Packed, make_input, make_weight, patterns_for
 from benchmarks.gpu.trials import build_trial
-from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, DenseRows, Fragments, TwoOfFour
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, Deltas, DenseRows, Fragments, TwoOfFour
 from sparsec.hardware import Gpu
 from sparsec.schedules.cuda.layer import schedules_for
 
@@ -49,6 +49,7 @@ NARROW = [
     (Bitmask(codes=Codes("float16")), "mma_64x32"),
     (Bitmask(codes=Codes("int8")), "token_16x1"),
     (Bitmask(half=True, codes=Codes("int8")), "split_32x16"),
+    (Deltas(half=True, codes=Codes("int8")), "steps_32x1"),
     (Blocks(rows=32, codes=Codes("int8")), "mma_32x32"),
     (Csr(codes=Codes("int8")), "subwarps_32x32"),
     (Csr(half=True, codes=Codes("int8")), "rows_4x1"),
@@ -76,6 +77,14 @@ def test_a_bitmask_expands_any_stage_from_empty_to_full(emulator, stored):
     np.testing.assert_array_equal(build_trial([schedule], 32, 192, HOPPER).run(None, feed)[0], weight.T)
 
 
+def test_a_row_of_steps_takes_many_turns(emulator):
+    stored = Deltas(half=True)
+    schedules, packed = schedules_for(stored)[1:], Packed(stored, make_weight("uneven 0.5", 5, 2100, stored.dtype))
+    module = build_trial(schedules, 5, 2100, HOPPER)
+    for number, schedule in enumerate(schedules):
+        assert_right(module, packed, make_input(2, 2100, stored.dtype), number, schedule.name)
+
+
 @pytest.mark.parametrize("stages", [1, 2, 9])
 def test_wgmma_takes_stages_in_pairs(emulator, stages):
     stored, inputs = TwoOfFour(half=True), 64 * stages
@@ -89,6 +98,7 @@ EDGE_FORMATS = [
     TwoOfFour(half=True),
     Blocks(half=True, rows=16),
     Bitmask(half=True),
+    Deltas(half=True),
     Csr(split=True),
     Csr(half=True),
     DenseRows(),

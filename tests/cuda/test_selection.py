@@ -24,15 +24,15 @@ def planned(pattern, tokens, dtype="float32", size=2048, **options):
         ("unstructured 0.9", 1024, "float16", "dense"),
         ("unstructured 0.99", 1024, "float32", "csr"),
         ("unstructured 0.98", 1, "float32", "csr"),
-        ("unstructured 0.7", 1, "float32", "bitmask"),
-        ("unstructured 0.5", 1, "float16", "bitmask"),
+        ("unstructured 0.85", 1, "float16", "delta"),
+        ("unstructured 0.5", 1, "float16", ("bitmask", "delta")),
         ("unstructured 0.7", 16, "float16", "bitmask"),
         ("blocks 0.9", 1024, "float16", ("bsr", "bell")),
         ("2:4", 1024, "float16", "nm2:4"),
     ],
 )
 def test_the_choice(pattern, tokens, dtype, family):
-    assert planned(pattern, tokens, dtype, 4096 if family == "bitmask" else 2048).plan.format.startswith(family)
+    assert planned(pattern, tokens, dtype, 4096 if tokens <= 16 else 2048).plan.format.startswith(family)
 
 
 def test_dense_says_why():

@@ -22,7 +22,7 @@ def model(tmp_path, monkeypatch):
 def assert_tuned(model, **options):
     (layer,) = compiler.plan(model, Options(target="cuda", tune=True, tune_budget=600, **options)).layers
     measured = [candidate for candidate in layer.candidates if candidate.measured]
-    assert {candidate.format for candidate in measured} == {"csr", "dense"}
+    assert {candidate.format for candidate in measured} >= {"csr", "dense"}
     assert layer.format == min(measured, key=lambda candidate: candidate.seconds).format
     assert "measured" in layer.reason
     assert all(round(candidate.seconds * 1e6) % 32 == 0 for candidate in measured)  # whole warps

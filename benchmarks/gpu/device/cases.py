@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparsec.formats import cuda
-from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, GpuFormat, TwoOfFour
+from sparsec.formats.cuda import Bitmask, Blocks, Codes, Csr, Deltas, GpuFormat, TwoOfFour
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.quantised import QuantisedMatrix
 
@@ -30,7 +30,7 @@ def patterns_for(stored: GpuFormat) -> list[str]:
         return ["blocks 0.9", "blocks 0.7"]
     if isinstance(stored, Csr):
         return ["unstructured 0.9", "unstructured 0.98", "uneven 0.9"]
-    if isinstance(stored, Bitmask):
+    if isinstance(stored, Bitmask | Deltas):
         return ["unstructured 0.7", "unstructured 0.5", "uneven 0.9"]
     return ["2:4"] if isinstance(stored, TwoOfFour) else ["dense"]
 

@@ -13,7 +13,12 @@ from . import peers, sanitizer, whole
 from .cases import Packed, format_from, make_input, make_weight, relative_error
 from .summary import Record
 
-_MOST_TOKENS = {"token": 16, "rows": 128, "split": 128}  # beyond these, a family only wastes the GPU's time
+_MOST_TOKENS = {
+    "token": 16,
+    "steps": 16,
+    "rows": 128,
+    "split": 128,
+}  # beyond these, a family only wastes the GPU's time
 
 
 def trial(folder: Path, job: Record, repeats: int) -> Iterator[Record]:

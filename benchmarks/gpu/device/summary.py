@@ -12,7 +12,7 @@ BERT_BASE = "BERT-base, 2:4, precision 16"
 class Headline(NamedTuple):
     """A square product, and the speed-ups over its peer that an H100 must and should reach."""
 
-    format: str
+    formats: tuple[str, ...]
     half: bool
     pattern: str
     side: int
@@ -22,9 +22,9 @@ class Headline(NamedTuple):
 
 
 HEADLINES = (
-    Headline("nm2:4", True, "2:4", 4096, (4096,), "cublas", (1, 1.7)),
-    Headline("bitmask", True, "unstructured 0.7", 8192, (1, 16), "cublas", (1.3, 2.3)),
-    Headline("csr", False, "unstructured 0.9", 4096, (128,), "cusparse", (2, 4)),
+    Headline(("nm2:4",), True, "2:4", 4096, (4096,), "cublas", (1, 1.7)),
+    Headline(("bitmask", "delta"), True, "unstructured 0.7", 8192, (1, 16), "cublas", (1.3, 2.3)),
+    Headline(("csr",), False, "unstructured 0.9", 4096, (128,), "cusparse", (2, 4)),
 )
 _MODEL_TARGETS = {(BERT_BASE, "PyTorch compiled"): (1, 1.5)}
 # onnxruntime is timed from and to the host's memory, and PyTorch on the GPU's.
@@ -52,11 +52,10 @@ def summary(records: Sequence[Record]) -> Iterator[str]:
             case = {"half": line.half, "pattern": line.pattern, "shape": [line.side] * 2, "tokens": tokens}
             same = [r for r in timed if case.items() <= r.items() and not r.get("format", {}).get("codes")]
             ours, theirs = (
-                [r["seconds"] for r in same if r["name"].startswith(name)] for name in (line.format, line.peer)
+                [r["seconds"] for r in same if r["name"].startswith(name)] for name in (line.formats, line.peer)
             )
-            label = (
-                f"{line.format} fp{16 if line.half else 32}, {line.pattern}, {line.side}x{line.side}, {tokens} tokens"
-            )
+            kind = f"{'/'.join(line.formats)} fp{16 if line.half else 32}, {line.pattern}"
+            label = f"{kind}, {line.side}x{line.side}, {tokens} tokens"
             yield _verdict(f"{label}, against {line.peer}", ours, theirs, line.targets)
     for name in dict.fromkeys([BERT_BASE, *(record["name"] for record in timed if "way" in record)]):
         ways = {record["way"]: [record["seconds"]] for record in timed if record["name"] == name}

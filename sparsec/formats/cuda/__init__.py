@@ -4,6 +4,7 @@ from sparsec.formats.cuda.base import Arrays, GpuFormat, Load
 from sparsec.formats.cuda.bitmask import Bitmask
 from sparsec.formats.cuda.blocks import Blocks
 from sparsec.formats.cuda.csr import Csr
+from sparsec.formats.cuda.deltas import Deltas
 from sparsec.formats.cuda.dense import DenseRows, Fragments
 from sparsec.formats.cuda.two_of_four import TwoOfFour
 from sparsec.formats.cuda.values import Codes
@@ -14,6 +15,7 @@ __all__ = [
     "Blocks",
     "Codes",
     "Csr",
+    "Deltas",
     "DenseRows",
     "Fragments",
     "GpuFormat",
@@ -30,6 +32,7 @@ def gpu_formats(half: bool, codes: Codes | None = None, grouped: Codes | None = 
         DenseRows(half=half, codes=codes),
         TwoOfFour(half=half, codes=grouped or codes),
         Bitmask(half=half, codes=codes),
+        Deltas(half=half, codes=codes),
         Csr(half=half, codes=codes),
         Csr(half=half, codes=codes, split=True),
         *(

@@ -9,7 +9,7 @@
 
 #include "cuda_driver.h"
 
-enum { GPU_SCRATCH_BLOCKS = 2, KEPT_PROGRAMS = 16, MOST_ARGUMENTS = 500 };
+enum { GPU_SCRATCH_BLOCKS = 3, KEPT_PROGRAMS = 16, MOST_ARGUMENTS = 500 };
 
 typedef struct {
   const char* name;

@@ -87,6 +87,10 @@ def bytes_of(low: Expr, high: Expr, choice: int) -> Expr:
     return value_of("uint32", "__byte_perm", low, high, choice)
 
 
+def byte_of(word: Expr, number: int) -> Expr:
+    return bytes_of(word, unsigned(0), 0x4440 + number).astype("int32")
+
+
 def as_halves(low: Expr, high: Expr) -> Expr:
     return value_of("uint32", "sparsec_narrow", low, high)
 
@@ -307,9 +311,9 @@ def across_lanes(value: Expr, lanes: int, combine: Combine = operator.add) -> Ex
     return value
 
 
-def scan_lanes(value: Expr, lane: Expr) -> Expr:
-    """The sum over this lane and all before it."""
-    for distance in (1 << bit for bit in range(WARP.bit_length() - 1)):
+def scan_lanes(value: Expr, lane: Expr, lanes: int = WARP) -> Expr:
+    """The sum over this lane and all before it, in each run of `lanes` lanes, within which `lane` counts."""
+    for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
         earlier = result_of(str(value.ty), "__shfl_up_sync", _ALL_LANES, value, distance)
         value = tir.let(tirx.Select(lane >= distance, value + earlier, value))
     return value

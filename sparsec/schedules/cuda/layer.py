@@ -9,11 +9,12 @@ from typing import Any
 from tvm import tirx
 
 from sparsec.epilogues import Step
-from sparsec.formats.cuda import Arrays, Bitmask, Blocks, Csr, DenseRows, Fragments, GpuFormat, TwoOfFour
+from sparsec.formats.cuda import Arrays, Bitmask, Blocks, Csr, Deltas, DenseRows, Fragments, GpuFormat, TwoOfFour
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source, Window, bind_steps
 from sparsec.schedules.cuda.csr import Subwarps
+from sparsec.schedules.cuda.deltas import DeltaRows, Expanded
 from sparsec.schedules.cuda.direct import Direct
 from sparsec.schedules.cuda.few_tokens import FewTokens, OneToken
 from sparsec.schedules.cuda.norm import with_norms
@@ -47,6 +48,9 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
         rows: list[Schedule] = [WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)]
         simple: list[Schedule] = (rows if groups is None else [Direct(stored)]) if whole_rows else []
         return [Subwarps(stored), *simple] if isinstance(stored, Csr) and groups in (None, 1) else simple
+    if isinstance(stored, Deltas):
+        products = [Expanded(stored, each) for each in _dense_tiles(Fragments(half=stored.half))]
+        return [*products[::2], DeltaRows(stored, 8, 32), DeltaRows(stored, 32, 16)] if groups is None else []
     assert isinstance(stored, Fragments)
     if groups not in (None, 1):
         return []
@@ -68,11 +72,17 @@ def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = N
         ]
     return [
         *([Warpgroups(stored, rows, 128, (8, 1), depths[rows]) for rows in depths] if wgmma and stored.half else []),
+        *_dense_tiles(stored),
+        *few,
+        TensorCores(stored, 16, 8, (1, 1), 8),
+    ]
+
+
+def _dense_tiles(stored: Fragments) -> list[TensorCores]:
+    return [
         TensorCores(stored, 128, 128, (2, 2) if stored.half else (2, 4), 3),
         TensorCores(stored, 64, 64, (2, 2), 4),
         TensorCores(stored, 32, 32, (2, 2), 4),
-        *few,
-        TensorCores(stored, 16, 8, (1, 1), 8),
     ]
 
 

@@ -9,7 +9,7 @@ from sparsec.formats.cuda import Bitmask, Fragments
 from sparsec.formats.cuda.dense import GROUP_WORDS, SLICE_ROWS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device, widening
-from sparsec.schedules.cuda.device import WARP, Array, unrolled, unsigned
+from sparsec.schedules.cuda.device import WARP, Array, byte_of, unrolled, unsigned
 from sparsec.schedules.tir import Expr, Index
 
 _STEPS = 4  # instructions in a dense stage
@@ -83,10 +83,8 @@ class _Masked(Slices):
     def __post_init__(self) -> None:
         stored = self.format
         self._bits = stored.stage_inputs // 2 // _STEPS  # of a lane, for one instruction
-        self._masks, self._places = (
-            device.registers(self.count, "uint32"),
-            device.registers(self.count * _STEPS, "int32"),
-        )
+        self._masks = device.registers(self.count, "uint32")
+        self._places = device.registers(self.count * _STEPS, "int32")
         with unrolled(self.count) as index:
             masks = self.memory.viewed(f"uint{self._bits * _STEPS}")
             (mask,) = masks.load(self._start(index) * (WARP // stored.mask_words) + self.lane, 1)
@@ -101,13 +99,11 @@ class _Masked(Slices):
         )
         before = tir.let(device.scan_lanes(own, self.lane) - own)
         last = [device.shuffle(each, WARP - 1) for each in (before, own)]
-        place, size = (
-            self.memory.shared_address(self._start(index) + self.format.mask_words),
-            self.format.value_bits // 8,
-        )
+        place = self.memory.shared_address(self._start(index) + self.format.mask_words)
+        size = self.format.value_bits // 8
         for step in range(_STEPS):
-            self._places[index * _STEPS + step] = place + _byte(before, step) * size
-            place = tir.let(place + (_byte(last[0], step) + _byte(last[1], step)) * size)
+            self._places[index * _STEPS + step] = place + byte_of(before, step) * size
+            place = tir.let(place + (byte_of(last[0], step) + byte_of(last[1], step)) * size)
 
     def _codes(self, index: Expr, half: Index) -> list[Expr]:
         mask, values = tir.let(self._masks[index] >> half * 2 * self._bits), device.registers(2 * self._bits, "uint32")
@@ -123,10 +119,6 @@ class _Masked(Slices):
         if self.format.half:
             return [device.bytes_of(values[i], values[i + 1], 0x5410) for i in range(0, 2 * self._bits, 2)]
         return [values[i] for i in range(2 * self._bits)]
-
-
-def _byte(word: Expr, number: int) -> Expr:
-    return device.bytes_of(word, unsigned(0), 0x4440 + number).astype("int32")
 
 
 def _pick(half: Any, first: Expr, second: Expr) -> Expr:
