@@ -13,6 +13,7 @@ from sparsec.frontend.pytorch.call import Call, Tensors, Tracing, as_array, as_t
 from sparsec.frontend.pytorch.export import export_first
 from sparsec.options import Options
 from sparsec.runtime.module import Module
+from sparsec.torch_backend.fused import WithoutFusedLayers
 from sparsec.torch_backend.roles import Roles
 from sparsec.torch_backend.snapshot import Snapshot, leave_files, same_bytes
 
@@ -89,7 +90,8 @@ class CapturedGraph(torch.nn.Module):
         arguments: dict[int, Any] = {at: tensors[name] for at, name in self.roles.inputs.items()}
         arguments |= {at: arguments[holder].size(axis) for at, (holder, axis) in self.roles.sizes.items()}
         arguments |= {at: self.get_buffer(f"weight_{at}") for at in self.roles.weights} | self.numbers
-        return self.graph.forward(*map(arguments.get, range(self.count)))
+        with WithoutFusedLayers():
+            return self.graph.forward(*map(arguments.get, range(self.count)))
 
 
 class _Number:

@@ -108,6 +108,27 @@ def test_modules_of_one_class_keep_their_own_weights(torch, modules):
     assert list(modules.values()) == [2, 2]
 
 
+def test_the_fused_layers_of_torch_nn(torch, modules):
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+            self.second = torch.nn.TransformerEncoderLayer(16, 4, 32, 0, "gelu", batch_first=True, norm_first=True)
+            self.last = torch.nn.MultiheadAttention(16, 2, batch_first=True)
+
+        def forward(self, x, padding, future):
+            x = self.second(self.first(x, src_key_padding_mask=padding), future)
+            return self.last(x, x, x, key_padding_mask=padding)
+
+    model = Layers().eval()
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    inputs = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).bool().triu(1)
+    for got, wanted in zip(compiled(torch, model)(*inputs), model(*inputs), strict=True):
+        assert_same(got, wanted)
+    assert list(modules.values()) == [1]
+
+
 def test_numbers_go_in_and_out(torch, modules):
     def function(x, scale, shift):
         return x.reshape(x.shape[0] * 2, -1) * scale + shift, x.shape[0] * 2

@@ -51,6 +51,7 @@ def _trace(call: Call, path: Path) -> None:
     # A trace that fails would print its whole graph to the standard output.
     with warnings.catch_warnings(record=True) as caught, patch.object(torch._C, "_jit_onnx_log"):
         warnings.simplefilter("always", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", module=r"torch\.nn\.")  # its layers read sizes only to check them
         torch.onnx.export(
             Flat(call),
             tuple(tensor.clone() for tensor in example.values()),
@@ -119,12 +120,15 @@ def _close(got: np.ndarray, tensor: torch.Tensor) -> bool:
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)  # whose fused operators ONNX lacks
         for module in modes:
             module.training = False
         with torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, training in modes.items():
             module.training = training
 

@@ -68,6 +68,12 @@ def test_a_size_that_python_reads_is_not_fixed_silently(torch):
     assert_same(module.run(None, {"x": x}), [model(x)])
 
 
+def test_a_recurrent_layer_takes_any_batch_and_length(torch):
+    model, x = torch.nn.LSTM(8, 8, batch_first=True), torch.randn(3, 9, 8)
+    outputs, state = model(x)
+    assert_same(sparsec.compile(model, inputs=x[:1, :5], verify=False).run(None, {"input": x}), [outputs, *state])
+
+
 def test_a_branch_on_the_data_is_refused(torch):
     class Branching(torch.nn.Module):
         def forward(self, x):

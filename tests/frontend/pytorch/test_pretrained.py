@@ -59,6 +59,8 @@ def test_a_decoder_has_a_cache_that_outgrows_its_window():
         feeds |= {"position_ids": [list(range(start, end))]}
         logits, *cache = module.run(None, feeds | dict(zip(names(module.get_inputs())[3:], cache, strict=True)))
         assert_close(logits, wanted[:, start:end])
+    greedy = model.generate(ids, max_new_tokens=8, do_sample=False, eos_token_id=None)[0, 12:].tolist()
+    assert list(sparsec.generate(module, ids[0].tolist(), max_tokens=8)) == greedy
 
 
 def test_a_mixture_of_experts_routes_every_input_its_own_way(capfd):
