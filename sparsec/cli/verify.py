@@ -52,7 +52,8 @@ def verify(
             terminal.print_json({"passed": False, "error": str(error)})
         raise
     if json:
-        terminal.print_json({"passed": True, "outputs": report.outputs, "shapes": report.shapes, "notes": report.notes})
+        said = {"notes": report.notes, "reference": report.reference}
+        terminal.print_json({"passed": True, "outputs": report.outputs, "shapes": report.shapes, **said})
         return
     rows = [[item.name, f"{item.error:.2g}", f"{item.relative_rms:.2g}"] for item in report.outputs]
     terminal.table(["output", ">largest error", ">relative RMS error"], rows)
@@ -66,3 +67,9 @@ def print_verification(report: "Report") -> None:
         f"{', as far as the warnings allow' if report.notes else ''}; "
         f"the largest error is {max(item.error for item in report.outputs):.2g}."
     )
+    if report.reference:
+        error = max(item.relative_rms for item in report.outputs)
+        terminal.paragraph(
+            f"{report.reference}. A last bit can flip such a rounding, so outputs were judged by their relative RMS "
+            f"error, which is at most {error:.2g}."
+        )

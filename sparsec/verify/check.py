@@ -18,11 +18,13 @@ from sparsec.verify.inputs import fill
 from sparsec.verify.judge import Judge
 from sparsec.verify.locate import Locator, Rebuild
 from sparsec.verify.padding import with_hidden_zeroed
-from sparsec.verify.reference import Feeds, Reference, Unavailable
+from sparsec.verify.reference import Feeds, Reference, Unavailable, rounds_inputs
 from sparsec.verify.tolerances import Difference, Tolerances
 from sparsec.verify.uses import Uses
 
 _HUGE = 1e8
+
+_ROUNDING = "onnxruntime rounded the inputs of MatMulNBits to 8 bits (accuracy_level 4), as its default session does"
 
 Answers = Mapping[str, np.ndarray]
 
@@ -33,6 +35,7 @@ class Report:
     shapes: tuple[dict[str, tuple[int, ...]], ...] = ()  # of the inputs of each run
     skipped: str | None = None  # why verification could not run
     notes: tuple[str, ...] = ()  # what it could check only in part, and why
+    reference: str | None = None  # the arithmetic that was compared with, where the file leaves a choice
 
 
 def verify(
@@ -89,7 +92,9 @@ def verify(
         said = [f"{tolerances.narrowing} changes the outputs by up to {error:.2g} (relative RMS error)"]
     for note in said:  # a pass that needed more than rounding to explain it is never silent
         warnings.warn(note, SparsecWarning, stacklevel=3)
-    return Report(tuple(worst.values()), tuple(shapes), notes=tuple(said))
+    return Report(
+        tuple(worst.values()), tuple(shapes), notes=tuple(said), reference=_ROUNDING if rounds_inputs(source) else None
+    )
 
 
 def _reference(source: Source) -> Reference:

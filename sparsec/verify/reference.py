@@ -88,6 +88,12 @@ def _serialised(model: Path | bytes | onnx.ModelProto) -> bytes:
     return model.read_bytes() if isinstance(model, Path) else model
 
 
+def rounds_inputs(source: Source) -> bool:
+    """Whether some MatMulNBits lets its input be rounded to 8 bits."""
+    layers = (node for node in all_nodes(source.nodes) if node.op_type == "MatMulNBits")
+    return any(entry.name == "accuracy_level" and entry.i == 4 for node in layers for entry in node.attribute)
+
+
 def _session(model: Path | bytes | onnx.ModelProto, source: Source, patch: onnx.ModelProto, optimised: bool) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # compiling must not report to anyone
     import onnxruntime  # here, since a missing or broken one only means that verification cannot run
@@ -98,7 +104,8 @@ def _session(model: Path | bytes | onnx.ModelProto, source: Source, patch: onnx.
     options.enable_cpu_mem_arena = False
     options.enable_mem_reuse = False  # it would take two sizes of one name to be equal
     options.intra_op_num_threads = len(os.sched_getaffinity(0))  # left to itself it would pin its threads
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    if not rounds_inputs(source):  # without packed weights, MatMulNBits multiplies in fp32 whatever its level
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if isinstance(source.original, Path):
         folder = str(source.original.parent)

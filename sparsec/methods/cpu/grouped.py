@@ -70,9 +70,12 @@ class GroupedRows(RowMethod):
 def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:
     """Whoever quantised a model wants it small. So what is larger or slower than its dense form must be asked for."""
     dense = next(offer for offer in offers if isinstance(offer.format, GroupedDense))
+    smallest = min(offer.bytes for offer in offers if isinstance(offer.format, Grouped) and not offer.refusal)
 
     def is_worse(offer: Offer) -> bool:
-        return offer.bytes > dense.bytes or offer.seconds > dense.seconds or offer.other_seconds > dense.other_seconds
+        """fp32 values must also be smaller than any format that keeps the levels."""
+        largest = dense.bytes if isinstance(offer.format, Grouped) else smallest
+        return offer.bytes > largest or offer.seconds > dense.seconds or offer.other_seconds > dense.other_seconds
 
     return [
         replace(offer, reserve=is_worse(offer) or (offer.reserve and not isinstance(offer.format, Grouped)))

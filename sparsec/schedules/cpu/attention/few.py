@@ -19,7 +19,7 @@ from sparsec.ops.attention import Attention, Heads
 from sparsec.schedules.cpu.attention.mask import UNSEEN, PlainMask
 from sparsec.schedules.cpu.attention.operands import Head, is_read_in_place
 from sparsec.schedules.cpu.attention.softmax import capped, weight_of
-from sparsec.schedules.cpu.few_tokens.lanes import join, per_line
+from sparsec.schedules.cpu.few_tokens.lanes import across, join
 from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
@@ -36,7 +36,6 @@ from sparsec.schedules.tir import (
     let,
     loop,
     parallel,
-    prefetch,
     remainder,
     scratch,
     smaller,
@@ -46,10 +45,9 @@ from sparsec.schedules.tir import (
 
 MOST_QUERIES = 3
 
-_BLOCK = 256  # keys. It does not follow the threads, so that the answers do not either
+_BLOCK = 768  # keys at most. It does not follow the threads, so that the answers do not either
 _STREAMS = 4  # distant runs of keys that are read side by side, which draws half as much again from memory
-_RUN = 8  # keys of each stream whose values stay in the L1 cache between passes
-_AHEAD = 2  # keys
+_RUN = 4  # keys of each stream whose values stay in the L1 cache between passes
 _LOWEST = float(np.finfo(np.float32).min)
 _EXTRA = 2  # after a partial result's features come its largest score and the sum of its weights
 
@@ -69,7 +67,7 @@ def attend_few(
     (query, key, value, result), (batch, queries, keys) = operands, sizes
     heads, depth, record = spec.query.count, spec.key.size, spec.value.size + _EXTRA
     group = math.gcd(heads // spec.key.count, heads // spec.value.count)
-    blocks = let(tirx.max(ceil_div(keys, _BLOCK), index(1)))
+    blocks = let(tirx.max(ceil_div(keys, 2 * _BLOCK) * 2, index(1)))  # an even number shares out better
     rows = scratch(batch * queries * heads * depth)  # [sequence][query][head][feature]
     partial = scratch(batch * queries * blocks * heads * record)  # [sequence][query][block][head][record]
 
@@ -141,7 +139,7 @@ def _block_routine(shape: _Shape, cpu: Cpu) -> tirx.PrimFunc:
         def attend() -> None:
             with loop(steps) as step:
                 tokens = tokens_at(step)
-                found = _scores(shape, query, [key + token * key_stride for token in tokens], key_stride, cpu)
+                found = _scores(shape, query, [key + token * key_stride for token in tokens], cpu)
                 for head, score in zip(heads, found, strict=True):
                     added = join([masks[head][first + token] for token in tokens]) if masks else splat(0.0, _STREAMS)
                     scores[head][step * _STREAMS] = capped(score, shape.cap) + added
@@ -159,8 +157,6 @@ def _block_routine(shape: _Shape, cpu: Cpu) -> tirx.PrimFunc:
                             weights = [let(splat(own[step * _STREAMS + stream], cpu.lanes)) for own in scores]
                             row = value + let(token * value_stride)
                             for at in sorted({at for _, at in places}):
-                                if at % per_line(value) == 0:
-                                    prefetch(row + (_RUN * value_stride + at))
                                 vector = let(load_weights(row, at, cpu.lanes, cpu))
                                 for head in heads:
                                     sums[head, at].add(weights[head] * vector)
@@ -176,12 +172,10 @@ def _block_routine(shape: _Shape, cpu: Cpu) -> tirx.PrimFunc:
     return f.built
 
 
-def _scores(shape: _Shape, query: Pointer, keys: list[Pointer], stride: Expr, cpu: Cpu) -> list[Expr]:
+def _scores(shape: _Shape, query: Pointer, keys: list[Pointer], cpu: Cpu) -> list[Expr]:
     """For each head, a vector with each key's score."""
     depth, lanes = shape.key.size, cpu.lanes
     sums = [[Register(splat(0.0, lanes)) for _ in keys] for _ in range(shape.heads)]
-    for key, at in product(keys, range(0, depth, per_line(keys[0]))):
-        prefetch(key + (_AHEAD * stride + at))
     with loop(0, depth, lanes) as at:
         parts = [let(query.load(head * depth + at, lanes)) for head in range(shape.heads)]
         for number, key in enumerate(keys):
@@ -200,7 +194,7 @@ def _totals(vectors: list[Expr]) -> Expr:
         even, odd = (tirx.Shuffle([left, right], [pick + shift for pick in picks]) for shift in (0, 1))
         return let(even + odd)
 
-    return _across(pairs(pairs(*vectors[:2]), pairs(*vectors[2:])), operator.add, 4)
+    return across(pairs(pairs(*vectors[:2]), pairs(*vectors[2:])), operator.add, 4)
 
 
 def _exponentiate(scores: Pointer, count: Expr, extra: Pointer, lanes: int) -> None:
@@ -208,12 +202,12 @@ def _exponentiate(scores: Pointer, count: Expr, extra: Pointer, lanes: int) -> N
     largest, total = Register(splat(_LOWEST, lanes)), Register(splat(0.0, lanes))
     with loop(0, count, lanes) as at:
         largest.set(tirx.max(scores.load(at, lanes), largest.get()))
-    top = _across(largest.get(), tirx.max)
+    top = across(largest.get(), tirx.max)
     with loop(0, count, lanes) as at:
         weight = weight_of(scores.load(at, lanes), splat(top, lanes))
         scores[at] = weight
         total.add(weight)
-    extra[0], extra[1] = top, _across(total.get(), operator.add)
+    extra[0], extra[1] = top, across(total.get(), operator.add)
 
 
 def _is_seen(mask: Pointer, first: Expr, end: Expr, keys: Expr, lanes: int) -> Expr:
@@ -229,7 +223,7 @@ def _highest(values: Pointer, first: Expr, end: Expr, lanes: int) -> Expr:
     whole, vector = let(end - remainder(end - first, lanes)), Register(splat(-math.inf, lanes))
     with loop(first, whole, lanes) as at:
         vector.set(tirx.max(values.load(at, lanes), vector.get()))
-    highest = Register(_across(vector.get(), tirx.max))
+    highest = Register(across(vector.get(), tirx.max))
     with loop(whole, end) as at:
         highest.set(tirx.max(values[at], highest.get()))
     return highest.get()
@@ -258,11 +252,3 @@ def _merge_routine(size: int, zero_nan: bool, cpu: Cpu) -> tirx.PrimFunc:
             answer = sums[feature] * factor
             result[feature * LINE] = tirx.Select(total.get() > 0, answer, splat(0.0, 1)) if zero_nan else answer
     return f.built
-
-
-def _across(vector: Expr, combine: Callable[[Expr, Expr], Expr], left: int = 1) -> Expr:
-    """Combine a vector's halves until so many lanes are left."""
-    while (lanes := lanes_of(vector) // 2) >= left:
-        vector = let(vector)
-        vector = combine(*(tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes)))
-    return let(vector)

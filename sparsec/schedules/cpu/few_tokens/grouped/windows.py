@@ -12,9 +12,22 @@ from sparsec.formats.few_tokens.grouped import STREAMS
 from sparsec.formats.few_tokens.windows import SLAB, STEP_BYTES, WINDOW
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens.grouped.tiles import Tile
-from sparsec.schedules.cpu.few_tokens.lanes import pick_bytes
+from sparsec.schedules.cpu.few_tokens.lanes import per_line, pick_bytes
 from sparsec.schedules.cpu.integer.dot import as_type, shuffle
-from sparsec.schedules.tir import Expr, Register, index, lanes_of, let, loop, prefetch, scratch, splat, view
+from sparsec.schedules.tir import (
+    Expr,
+    Pointer,
+    Register,
+    index,
+    lanes_of,
+    let,
+    loop,
+    prefetch,
+    scratch,
+    smaller,
+    splat,
+    view,
+)
 
 _AHEAD_BYTES = 512
 
@@ -33,7 +46,11 @@ def multiply_windows(tile: Tile) -> None:
     inputs = [view(row.words, "int8") for row in tile.rows]
     sources = [view(arrays["entries"] + stream * index(arrays["steps"][0]) * STEP_BYTES) for stream in tile.streams]
 
-    with loop(let(index(arrays["starts"][tile.number])), let(index(arrays["starts"][tile.number + 1]))) as step:
+    start, end = (let(index(arrays["starts"][tile.number + side])) for side in range(2))
+    scales = arrays["scales"] + let(tile.place(index(0), 0))
+    with loop(start, end) as step:
+        if tile.cold:
+            prefetch(scales + smaller((step - start) * per_line(scales), coding.spans * tile.format.tile))
         for source, stream in enumerate(tile.streams):
             if tile.cold:
                 prefetch(sources[source] + (step * STEP_BYTES + _AHEAD_BYTES))
@@ -58,18 +75,26 @@ def multiply_windows(tile: Tile) -> None:
                     total = totals[(source, number), part]
                     total.add(_pair_sums(levels, pick_bytes(cpu, window, places), cpu))
                     noted[(span + 1) * record + keys.index((source, number)) * SLAB + part // 2] = total.get()
+    _scale_spans(tile, noted, record)
 
-    for (source, stream), first in product(enumerate(tile.streams), range(0, SLAB, cpu.lanes)):
-        place, lanes = stream * SLAB + first, cpu.lanes
-        sums = [Register(splat(0.0, lanes)) for _ in tile.rows]
-        with loop(coding.spans) as span:
-            scales = tile.scales(span, stream, first, lanes)
-            for number, (row, own) in enumerate(zip(tile.rows, sums, strict=True)):
-                at = span * record + keys.index((source, number)) * SLAB + first
-                exact = (noted.load(at + record, lanes) - noted.load(at, lanes)).astype(f"float32x{lanes}")
-                own.add(exact * (scales * splat(row.factors[2 * span], lanes)))
-        for row, own in zip(tile.rows, sums, strict=True):
-            row.sums[place] = row.sums.load(place, lanes) + own.get()
+
+def _scale_spans(tile: Tile, noted: Pointer, record: int) -> None:
+    lanes, count = tile.cpu.lanes, len(tile.rows)
+    vectors = list(product(range(len(tile.streams)), range(0, SLAB, lanes)))
+    together = max(tile.cpu.registers // 2 // count, 1)  # enough sums to hide their latency
+    for own in (vectors[at : at + together] for at in range(0, len(vectors), together)):
+        sums = [[Register(splat(0.0, lanes)) for _ in tile.rows] for _ in own]
+        with loop(tile.format.coding.spans) as span:
+            for (source, first), totals in zip(own, sums, strict=True):
+                scales = tile.scales(span, tile.streams[source], first, lanes)
+                for number, (row, total) in enumerate(zip(tile.rows, totals, strict=True)):
+                    at = span * record + (source * count + number) * SLAB + first
+                    exact = (noted.load(at + record, lanes) - noted.load(at, lanes)).astype(f"float32x{lanes}")
+                    total.add(exact * (scales * splat(row.factors[2 * span], lanes)))
+        for (source, first), totals in zip(own, sums, strict=True):
+            place = tile.streams[source] * SLAB + first
+            for row, total in zip(tile.rows, totals, strict=True):
+                row.sums[place] = row.sums.load(place, lanes) + total.get()
 
 
 def _pair_sums(levels: Expr, inputs: Expr, cpu: Cpu) -> Expr:
@@ -80,7 +105,7 @@ def _pair_sums(levels: Expr, inputs: Expr, cpu: Cpu) -> Expr:
         return shuffle([products], range(0, count, 2)) + shuffle([products], range(1, count, 2))
     name = "llvm.x86.avx2.{}" if count == 32 else "llvm.x86.ssse3.{}.128"
     signed = tirx.call_llvm_pure_intrin(f"int8x{count}", name.format("psign.b"), inputs, levels)
-    sizes = tirx.max(levels, _repeat(0, "int8", count) - levels)
+    sizes = tirx.call_llvm_pure_intrin(f"int8x{count}", "llvm.abs", levels, tirx.const(False))
     return tirx.call_llvm_pure_intrin(f"int16x{count // 2}", name.format("pmadd.ub.sw"), sizes, signed)
 
 
