@@ -17,7 +17,6 @@ def test_the_builders_file_is_verified_without_inputs():
     report = compile_model(built_decoder(4), Options()).report
     assert not report.skipped
     assert "accuracy_level 4" in report.reference
-    assert max(output.relative_rms for output in report.outputs) < 2e-3  # fp32 arithmetic is several times as far
     assert {shapes["past_key_values.0.key"][3] for shapes in report.shapes} == {SIZE}
 
 

@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsec
+from sparsec.compiler import compile_model
 from sparsec.formats.few_tokens.grouped import Coding, GroupedDense
 from sparsec.formats.few_tokens.windows import GroupedWindows
+from sparsec.options import Options
 from sparsec.sparsity.pattern import find_pattern
 from sparsec.sparsity.quantised import QuantisedMatrix
 from tests.graphs import Graph, onnxruntime_outputs
@@ -76,7 +78,9 @@ def test_a_layer_is_exact_but_for_the_rounding_that_the_file_allows(format, bits
 def test_accuracy_level_4_gives_onnxruntimes_answer_and_not_that_of_fp32():
     rng = np.random.default_rng(1)
     weight, feed = LowBits.random(rng, 64, 256), {"x": rng.standard_normal((5, 256), np.float32)}
-    got = sparsec.compile(model_of(weight, 4)).run(None, feed)[0]
+    compiled = compile_model(model_of(weight, 4), Options(), feed)
+    assert compiled.report.outputs[0].relative_rms < 1e-5  # so verification's reference rounds too
+    got = compiled.module.run(None, feed)[0]
     assert_close(got, onnxruntime_outputs(model_of(weight, 4), feed)[0], 1e-5)
     assert np.abs(got - feed["x"] @ weight.dense().T).max() > 1e-3
 
