@@ -41,8 +41,9 @@ class Winograd(Format):
 
     @staticmethod
     def suits(window: Window, outputs: Pair) -> bool:
-        axes = zip(outputs, window.size, window.strides, window.dilations, strict=True)
-        return all(count == 1 or shape == [3, 1, 1] for count, *shape in axes)
+        down = window.size[0] == 3 and window.strides[0] == window.dilations[0]
+        across = (window.size[1], window.strides[1], window.dilations[1]) == (3, 1, 1)
+        return (down or outputs[0] == 1) and (across or outputs[1] == 1)
 
     @property
     def name(self) -> str:

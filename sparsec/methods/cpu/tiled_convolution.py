@@ -15,7 +15,7 @@ from sparsec.costs import convolution as costs
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.convolution.csf import Csf
-from sparsec.formats.convolution.tiling import Tiling
+from sparsec.formats.convolution.tiling import Tiling, Window
 from sparsec.formats.convolution.winograd import Winograd
 from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import thread_count
@@ -68,7 +68,10 @@ class TiledConvolution(OnImages):
         edges = self._band_edges(layer, format, tiles, thread_count(options.threads))
         shifts = geometry.shifts(format.tiling.window)
         bands = pack_bands(encoded, _by_parts(layer.weight, geometry, format), edges, stored)
-        counts, tables = (layer.groups, len(edges) - 1, len(shifts)), (shifts, bands.table, bands.data)
+        counts, tables = (
+            (layer.groups, len(edges) - 1, len(shifts), _apart(geometry, format.tiling.window)),
+            (shifts, bands.table, bands.data),
+        )
         arguments = [*geometry.sizes, *geometry.depth, *counts, x, *map(ir.constant, tables)]
         return convolution_kernel(format, self.encoding, stored, steps, self.cpu), arguments
 
@@ -116,33 +119,34 @@ class TiledConvolution(OnImages):
 
 
 def _works(site: Site, encoding: Encoding) -> Iterator[costs.Work]:
-    """The window's planes are its parts. Rows or single taps may be too, so that those in the padding are skipped."""
+    """The window's planes are its parts. Rows, columns or taps may be too, and are skipped in the padding."""
     geometry, layer, pattern = geometry_of(site), site.layer, site.pattern
     assert isinstance(layer, Convolution)
     window, multiply = geometry.window, site.prices[encoding.instruction] / site.prices["multiply"] / 2
     dilated, sizes = max(window.dilations) > 1, [window.size]
     sizes += [(1, window.size[1])] * (dilated or window.taps > _USUAL_TAPS)
     sizes += [(1, 1)] * (dilated or window.size[1] > _LONGEST_ROW)
-    for size in dict.fromkeys(sizes):
-        part = replace(window, size=size)
-        shifts = geometry.shifts(part)
+    parts = [replace(window, size=size) for size in sizes]
+    if window.strides[0] == 1 and window.dilations[0] > 1:
+        spaced = replace(window, strides=(window.dilations[0], window.strides[1]))
+        parts += [spaced, replace(spaced, size=(window.size[0], 1))]
+    for part in dict.fromkeys(parts):
+        shifts, apart, usual = geometry.shifts(part), _apart(geometry, part), geometry.usual
+        phases = usual._replace(batch=usual.batch * apart, out_height=math.ceil(usual.out_height / apart))
         shares = {name: getattr(pattern, name) // len(shifts) for name in ("columns", "nonzeros", "empty_columns")}
-        yield costs.Work(
-            replace(pattern, **shares),
-            part,
-            layer.groups,
-            geometry.usual,
-            geometry.usual_depth,
-            shifts,
-            encoding,
-            multiply,
-        )
+        own = replace(pattern, **shares)
+        yield costs.Work(own, part, layer.groups, phases, geometry.usual_depth, shifts, encoding, multiply)
+
+
+def _apart(geometry: Geometry, part: Window) -> int:
+    """A tile may take every so many output rows. To the part of the window, that is a longer stride."""
+    return part.strides[0] // geometry.window.strides[0]
 
 
 def _by_parts(weight: Matrix, geometry: Geometry, format: Csf | Winograd) -> Matrix:
     """With each row ordered by part, channel and tap, and each part filled up to whole tiles of channels."""
     whole, part, rows = geometry.window, format.tiling.window, weight.shape[0]
-    if whole == part and len(geometry.layers) == 1:
+    if whole.size == part.size and len(geometry.layers) == 1:
         return weight
     down, across = ((size // own, own) for size, own in zip(whole.size, part.size, strict=True))
     filters = weight.dense().reshape(rows, -1, len(geometry.layers), *down, *across).transpose(0, 2, 3, 5, 1, 4, 6)

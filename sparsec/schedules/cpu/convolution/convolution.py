@@ -124,19 +124,19 @@ class _Task:
 def convolution_kernel(
     format: Csf | Winograd, encoding: Encoding, stored: str, steps: Steps, cpu: Cpu
 ) -> tirx.PrimFunc:
-    """(*sizes, *depth, groups, bands, parts, x, shifts, band table, packed data, the steps' constants, *operands, y).
+    """(*sizes, *depth, groups, bands, parts, apart, x, shifts, band table, packed data, constants, *operands, y).
 
     The layer's window is so many parts of the format's, each at its shift. The weight holds one after another.
     """
     name = f"{format.name}_{encoding.name}" if encoding.converts else format.name
     with function(f"{name}_convolution", (format, encoding, stored, steps, cpu)) as f:
         sizes, depth = declare_sizes(f), declare_depth(f)
-        groups, bands, parts = map(f.integer, ("groups", "bands", "parts"))
+        groups, bands, parts, apart = map(f.integer, ("groups", "bands", "parts", "apart"))
         x, shifts = f.pointer("x"), f.pointer("shifts", "int64")
         table, packed = f.pointer("table", "int64"), f.pointer("packed", "uint8")
         results = Results.declare(f, steps, sizes.outputs, depth.outputs * sizes.out_height * sizes.out_width)
         tiling = format.tiling if isinstance(format, Csf) else format.staging
-        tiles, inputs = Tiles(tiling, sizes, depth, format.spread), let(divide(sizes.channels, groups))
+        tiles, inputs = Tiles(tiling, sizes, depth, format.spread, apart), let(divide(sizes.channels, groups))
         # Neighbouring tasks share a band, so that its weights stay in the L2 cache.
         with parallel(bands * tiles.count) as task:
             tree, tile = format if isinstance(format, Csf) else format.term, tiles.tile(remainder(task, tiles.count))

@@ -24,31 +24,40 @@ class Strip:
     top: Expr
     left: Expr
     overlap: Expr  # its first rows, which the strip above holds too
+    height: Expr  # of the rows of its phase
 
 
 class Tiles:
-    """Cuts the batch's output planes into strips, and numbers the tiles that these make up."""
+    """Cuts the batch's output planes into strips, and numbers the tiles that these make up.
 
-    def __init__(self, tiling: Tiling, sizes: Sizes[Expr], depth: Depth[Expr], spread: int = 1) -> None:
-        self.tiling, self.sizes, self.depth, self._spread = tiling, sizes, depth, spread
+    A strip's rows lie `apart`, so that under a dilated window they read the same inputs. Each phase has its own strips.
+    """
+
+    def __init__(self, tiling: Tiling, sizes: Sizes[Expr], depth: Depth[Expr], spread: int, apart: Expr) -> None:
+        self.tiling, self.sizes, self.depth, self._spread, self._apart = tiling, sizes, depth, spread, apart
         self._columns = let(ceil_div(sizes.out_width, spread))
-        self._down = let(ceil_div(sizes.out_height, tiling.extent[0]))
+        self._down = let(ceil_div(ceil_div(sizes.out_height, apart), tiling.extent[0]))
         self._across = let(ceil_div(self._columns, tiling.extent[1]))
-        self._strips = let(sizes.batch * depth.outputs * self._down * self._across)
+        self._strips = let(sizes.batch * depth.outputs * apart * self._down * self._across)
         self.count = let(ceil_div(self._strips, tiling.strips))
 
     def tile(self, number: Expr) -> "Tile":
         """The last tile repeats its last strip, if it is short of some."""
         numbers = (let(smaller(number * self.tiling.strips + n, self._strips - 1)) for n in range(self.tiling.strips))
-        return Tile(self.tiling, self.sizes, self.depth, [self._strip(strip) for strip in numbers], self._spread)
+        return Tile(
+            self.tiling, self.sizes, self.depth, [self._strip(strip) for strip in numbers], self._spread, self._apart
+        )
 
     def _strip(self, number: Expr) -> Strip:
         (rows, columns), sizes, line = self.tiling.extent, self.sizes, let(divide(number, self._across))
-        own, plane = let(remainder(line, self._down) * rows), let(divide(line, self._down))
-        top = clamped_start(own, rows, sizes.out_height)
+        own, phases = let(remainder(line, self._down) * rows), let(divide(line, self._down))
+        phase, plane = let(remainder(phases, self._apart)), let(divide(phases, self._apart))
+        height = let(ceil_div(sizes.out_height - phase, self._apart))
+        first = clamped_start(own, rows, height)
+        top = let(phase + first * self._apart)
         left = clamped_start(remainder(number, self._across) * columns, columns, self._columns)
         image = let(divide(plane, self.depth.outputs))
-        return Strip(image, let(plane - image * self.depth.outputs), top, left, let(own - top))
+        return Strip(image, let(plane - image * self.depth.outputs), top, left, let(own - first), height)
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,12 @@ class Tile:
     depth: Depth[Expr]
     strips: list[Strip]
     spread: int  # output pixels, side by side, that a lane stands for
+    apart: Expr
 
     @property
     def step(self) -> Expr:
         """Output pixels from one vector to the next."""
-        return self.sizes.out_width if self.tiling.tall else index(self.tiling.lanes)
+        return self.sizes.out_width * self.apart if self.tiling.tall else index(self.tiling.lanes)
 
     @property
     def pitch(self) -> Expr:
@@ -75,7 +85,7 @@ class Tile:
     def is_whole(self) -> Expr:
         """Whether each vector of sums is one vector of the output."""
         rows, columns = self.tiling.extent
-        fits = tirx.And(self.sizes.out_height >= rows, self.sizes.out_width >= columns)
+        fits = tirx.And(self.strips[0].height >= rows, self.sizes.out_width >= columns)
         return fits if self.tiling.strips == 1 else tirx.const(False, "bool")
 
     def sees(self, shift: Pointer) -> Expr:
@@ -128,13 +138,13 @@ class Tile:
         for number, strip in enumerate(self.strips):
             rest = let(sizes.out_width - strip.left * self.spread)
             if tiling.tall:
-                vectors = let(smaller(sizes.out_height, tiling.vectors))
-                room = let((vectors - 1) * sizes.out_width + smaller(rest, width))
+                vectors = let(smaller(strip.height, tiling.vectors))
+                room = let((vectors - 1) * self.step + smaller(rest, width))
             else:
                 room = let(smaller(rest, tiling.extent[1]))
                 vectors = let(ceil_div(room, width))
             # In an image narrower than the strip, a vector may spill into the next row, which the next one overwrites.
-            columns = tirx.Select(strip.left == 0, index(width), rest)
+            columns = tirx.Select(tirx.And(strip.left == 0, self.apart == 1), index(width), rest)
             placed, routine = self.placed(results, row, number), finishing_routine(results.steps, tiling, self.spread)
             invoke(
                 routine,
@@ -152,5 +162,5 @@ class Tile:
         """Where the strip's first window has that part, in the input."""
         down, across = self.tiling.window.strides
         plane = strip.plane * self.depth.stride - self.depth.pad + shift[0]
-        top, left = strip.top * down - self.sizes.pad_top, strip.left * across - self.sizes.pad_left
+        top, left = divide(strip.top * down, self.apart) - self.sizes.pad_top, strip.left * across - self.sizes.pad_left
         return let(plane), let(top + shift[1]), let(left + shift[2])

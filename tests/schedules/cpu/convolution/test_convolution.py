@@ -227,6 +227,23 @@ def test_a_transposed_convolution_with_a_long_stride_or_window(taps, stride, dil
     assert "sum_windows" in kernels(compare(g, y, 3, images, 8), {"x": g.random(1, 3, 2, 2)})
 
 
+@pytest.mark.parametrize(
+    ("columns", "make"),
+    [
+        (3, lambda window: Csf(Tiling(window, 8, 4), 3, height=2)),
+        (1, lambda window: Csf(Tiling(window, 8, 3, 2), 5, 4, family="dense")),
+        (1, lambda window: Winograd(Tiling(window, 8, 8, 2), 3, 3, (4, 1))),
+        (3, lambda window: Winograd(Tiling(window, 8, 4), 5, 3, (2, 1))),
+    ],
+)
+def test_tiles_whose_rows_are_a_dilation_apart(columns, make):
+    g, images = Graph(), [(2, 3), (23, 7), (47, 30)]
+    y = with_epilogue(
+        g, dynamic_input(g, 5, images), filters(g, 7, 5, 3, 3, sparsity=0.3), pads=[5] * 4, dilations=[5, 5]
+    )
+    compare(g, y, 5, images, 8, lambda window: make(replace(window, size=(3, columns), strides=(5, 1))))
+
+
 def test_four_image_axes_take_the_plain_path_and_say_so():
     g = Graph()
     x, weight = g.random(1, 2, 3, 4, 3, 5), filters(g, 3, 2, 2, 2, 2, 2, sparsity=0.5)
