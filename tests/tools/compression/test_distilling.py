@@ -61,7 +61,7 @@ def test_an_operator_gives_onnxruntimes_answer(operator, inputs, attributes):
     feeds = {"x": g.random(2, 4, 6, 16)}
     model = g.model(name := g.op(operator, g.linear(g.input("x", [2, 4, 6, 16]), 16, 16, 0), *inputs, **attributes))
     program = Program(network_of(model), [name], feeds, torch.device("cpu"))
-    np.testing.assert_allclose(program.run(program.start(feeds))[name], onnxruntime_outputs(model, feeds)[0], atol=1e-4)
+    np.testing.assert_allclose(program.run(feeds)[name], onnxruntime_outputs(model, feeds)[0], atol=1e-4)
 
 
 @pytest.mark.parametrize(("model", "data"), [(transformer, texts), (convolutional, pictures)])

@@ -50,16 +50,12 @@ class Program:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self._device)
 
-    def start(self, feeds: Feeds) -> dict[str, Tensor]:
-        """All that the first layers are given. It is the same for every network that was made from one model."""
-        values = {name: feeds[name] for name in self._fed} | (self._before.run(feeds) if self._before else {})
-        return {name: self.tensor(value) for name, value in values.items()}
-
-    def run(self, start: Mapping[str, Tensor], replaced: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
-        values: dict[str, Any] = {**self.constants, **replaced, **start, "": None}
+    def run(self, feeds: Feeds, replaced: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
+        start = {name: feeds[name] for name in self._fed} | (self._before.run(feeds) if self._before else {})
+        values: dict[str, Any] = {**self.constants, **replaced, **{x: self.tensor(start[x]) for x in start}, "": None}
         rounded: dict[str, Tensor] = {}
         for node, call, rounding, spent in self._steps:
-            arguments = [values.get(name) for name in node.input]
+            arguments = [values[name] for name in node.input]
             if rounding:
                 if node.input[0] not in rounded:
                     rounded = {node.input[0]: rounding(arguments[0])}

@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsec.tools.compression.distilling.program import Program
 from sparsec.tools.compression.network import Network
 from sparsec.tools.pruning.tracing import stored
+from sparsec.verify.reference import Feeds
 
 _VECTOR_READERS = ("Add", "Mul", "Gemm", "Conv", "LayerNormalization", "RMSNormalization", "BatchNormalization")
 _MOST_VECTOR_SCALE = 0.1
@@ -51,8 +52,8 @@ class Student:
         self._optimiser = torch.optim.Adam(self._parameters.values(), betas=(0.9, 0.98), eps=1e-12, fused=True)
         self._usual = 0.0
 
-    def run(self, start: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._program.run(start, self._tensors())
+    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+        return self._program.run(feeds, self._tensors())
 
     def step(self, rate: float) -> None:
         gradients = [each.grad for each in self._parameters.values() if each.grad is not None]

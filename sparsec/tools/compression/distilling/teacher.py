@@ -50,7 +50,7 @@ class Teacher:
             raise Untrainable("some of its layers are computed, or lead to no output that is compared")
         try:
             with torch.no_grad():
-                answers = self._program.run(self._program.start(self._example))
+                answers = self._program.run(self._example)
         except (RuntimeError, TypeError, KeyError, IndexError, ValueError) as error:
             raise Untrainable(f"PyTorch cannot run one of its operators ({error!s:.200})") from error
         for name, value in (
@@ -72,7 +72,7 @@ class Teacher:
             progress.report("weighing the layers", done, len(batches))
             check()
             with self._arithmetic():
-                values = program.run(program.start(feeds))
+                values = program.run(feeds)
             points, results = self._points(values, feeds), [values[site.output] for site in gradients]
             count += len(points[0]) * len(points)
             directions = [
@@ -123,11 +123,11 @@ class Teacher:
 
     def _losses(self, student: Student, feeds: Feeds) -> Tensor:
         """The divergence of the outputs, and the relative error of the inner states."""
-        start, mask = self._program.start(feeds), self._mask(feeds)
+        mask = self._mask(feeds)
         with self._arithmetic():
             with torch.no_grad():
-                theirs = self._program.run(start)
-            ours = student.run(start)
+                theirs = self._program.run(feeds)
+            ours = student.run(feeds)
         pairs = zip(self._points(ours, feeds), self._points(theirs, feeds), strict=True)
         divergence = torch.stack([(a - b).square().sum(-1).mean() for a, b in pairs]).mean()
         errors = []
