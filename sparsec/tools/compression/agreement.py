@@ -19,7 +19,7 @@ KINDS = {
     "embeddings": "cosine similarity to the original's embeddings",
     "values": "1 minus the relative RMS difference from the original's values",
 }
-_SOFTENING = 2.0  # of class logits, so that the examples that the original is sure of count too
+_SOFTENING, _FEW_CLASSES = 2.0, 20  # of their logits, so that the examples that the original is sure of count too
 _SCORES = re.compile(r"logit|prob|score|class|label|pred", re.I)
 _VECTORS = re.compile(r"embed|hidden|pool|feature|encod", re.I)
 _CACHE = re.compile(r"present|past_key|cache", re.I)
@@ -50,7 +50,7 @@ class Output:
             return rows / self.scale
         if self.kind != "embeddings":
             logits = library.log(rows + 1e-20) if self.probabilities else rows
-            logits = logits / (2 * _SOFTENING if self.kind == "classes" else 2)
+            logits = logits / (2 * _SOFTENING if self.kind == "classes" and rows.shape[-1] <= _FEW_CLASSES else 2)
             rows = library.exp(logits - library.amax(logits, axis=-1, keepdims=True))
         lengths = ((rows * rows).sum(axis=-1, keepdims=True) + 1e-20) ** 0.5
         return rows / lengths * (0.5**0.5 if self.kind == "embeddings" else 2**0.5)

@@ -21,27 +21,23 @@ def exported(network: Network) -> Source:
     constants, sites = dict(source.constants), {site.output: site for site in network.grids}
     tables = set(narrowed_tables(source)) if network.grids else set()
     rounded: dict[tuple[str, Grid], str] = {}
-    shared: dict[str, str] = {}  # images that every later reader takes as bytes, since that is what kernels pass on
-    nodes, readers = list[onnx.NodeProto](), readers_of(source.nodes)
+    shared: dict[str, str] = {}  # images that a residual takes as bytes too
+    nodes: list[onnx.NodeProto] = []
     for node in source.nodes:
         if site := sites.get(node.output[0]):
             activation, grid = site.weight.activation, network.grids[site]
             if (activation, grid) not in rounded:
-                twins = (
-                    name for (value, other), name in rounded.items() if value == activation and _alike(grid, other)
-                )
-                if not (name := next(twins, "")):
-                    nodes += _rounding(site, grid, name := f"{site.output}/input", constants)
-                rounded[activation, grid] = name
-                others = (other for other in readers[activation] if other.output[0] not in sites)
-                if site.window and grid.smoothing is None and all(other.op_type == "Add" for other in others):
+                rounded[activation, grid] = name = f"{site.output}/input"
+                nodes += _rounding(site, grid, name, constants)
+                if site.shares_image:
                     shared.setdefault(activation, name)
             nodes.append(_weight(source, site, grid, constants))
             nodes.append(with_inputs(node, {0: rounded[activation, grid], 1: nodes[-1].output[0]}))
         elif node.op_type == "Gather" and node.input[0] in tables:
             nodes += _narrow_gather(source, node, constants)
         else:
-            nodes.append(with_inputs(node, {at: shared[name] for at, name in enumerate(node.input) if name in shared}))
+            own = {at: shared[name] for at, name in enumerate(node.input) if name in shared and node.op_type == "Add"}
+            nodes.append(with_inputs(node, own) if own else node)
     return without_unused(replace(source, nodes=tuple(nodes), constants=constants))
 
 
@@ -55,10 +51,6 @@ def narrowed_tables(source: Source) -> list[str]:
         and all(node.op_type == "Gather" and not attributes_of(node).get("axis") for node in nodes)
         and np.isfinite(stored(source, name)).all()
     ]
-
-
-def _alike(one: Grid, other: Grid) -> bool:
-    return one.smoothing is other.smoothing and (one.step, one.zero) == (other.step, other.zero)
 
 
 def _rounding(site: Site, grid: Grid, name: str, constants: dict[str, Constant]) -> Iterator[onnx.NodeProto]:

@@ -25,6 +25,7 @@ from sparsec.verify.reference import Feeds
 
 _PATTERNS = {"cpu": ("unstructured", "1x4"), "cuda": ("unstructured", "2:4", "16x16")}
 _PLANNED_DENSITIES = (0.04, 0.16)  # a sparse format's time is taken to be linear in the density
+_CONVERSION_BYTES = 24  # as slow as moving so many, for each value
 _MOST_PLANNED = 1 << 22  # weights; a larger layer's time is scaled up from that of its first outputs
 
 
@@ -71,6 +72,9 @@ class Prices:
         if ":" in pattern:
             products = np.full(densities.shape, self._plan(site, pattern, int8, 0.5) - fixed)
         products = np.where(densities < 1, products, dense - fixed)
+        if site.window and self.has_int8 and not int8:  # among integer convolutions, its images change their form
+            values = math.prod(self._inputs[site]) + self._tokens[site] * rows
+            fixed += _CONVERSION_BYTES * values / self._rates.bytes
         return products * outputs * inputs + fixed * (rows * outputs + columns * inputs) / (rows + columns)
 
     def unit_seconds(self, units: Units) -> float:

@@ -77,7 +77,7 @@ def survey(
         sample = sample_rows(family[0], walk.values, batches, 1, sensitivity.emphasis.get(weight.activation))
         rows, importances = sample.inputs(walk.values), [sensitivity.importance[site] for site in family]
         channels = walk.values[0][weight.activation].shape[weight.feature_axis]
-        found.rounding.update(zip(family, choose_grid(rows, channels, matrices, importances)[1], strict=True))
+        found.rounding.update(zip(family, choose_grid(rows, channels, matrices, importances, family[0].shares_image)[1], strict=True))
         rows = rows.reshape(len(rows), family[0].taps, weight.groups, -1).swapaxes(1, 2)  # the groups count as alike
         weights = np.repeat(sample.weights, weight.groups) / weight.groups
         problem = Problem(rows.reshape(len(weights), -1), weights, all(site.bias for site in family))

@@ -9,6 +9,7 @@ import numpy as np
 WEIGHT_LEVELS = 64
 _BLOCK = 32  # rows, of which only the extremes are taken to be clipped
 _RANGES = 0.8 ** np.arange(12)
+_FEWEST_VALUES, _HEADROOM = 1000, 1.5  # with fewer of each feature, their range is not known, and gets room to spare
 _SMOOTHINGS = (0.5, 0.8)
 _WORTH_SMOOTHING = 0.6  # it costs a multiplication
 
@@ -32,9 +33,12 @@ def weight_steps(matrix: np.ndarray) -> np.ndarray:
 
 
 def choose_grid(
-    rows: np.ndarray, channels: int, matrices: Sequence[np.ndarray], importances: Sequence[np.ndarray]
+    rows: np.ndarray, channels: int, matrices: Sequence[np.ndarray], importances: Sequence[np.ndarray], shared: bool = False
 ) -> tuple[Grid, list[float]]:
-    """For layers that share these input rows. Also each layer's mean square error, weighted by its importances."""
+    """For layers that share these input rows. Also each layer's mean square error, weighted by its importances.
+
+    A `shared` grid also serves readers that are not among these layers, and that need every channel.
+    """
     if rows.shape[1] != matrices[0].shape[1]:  # in a convolution with groups, a column meets several channels
         channels = 1
     values = rows.reshape(-1, channels)
@@ -44,6 +48,8 @@ def choose_grid(
     power = np.einsum("ij,ij->j", values, values) / len(values)
     pairs = list(zip(matrices, importances, strict=True))
     gains = np.stack([(importance @ np.square(matrix)).reshape(-1, channels).sum(0) for matrix, importance in pairs])
+    gains += shared * gains.mean(axis=1, keepdims=True)
+    scarce = len(values) < _FEWEST_VALUES
     magnitudes = np.stack([np.abs(matrix).max(axis=0).reshape(-1, channels).max(axis=0) for matrix in matrices]).max(0)
 
     def best_with(smoothing: np.ndarray | None) -> tuple[Grid, np.ndarray]:
@@ -55,8 +61,9 @@ def choose_grid(
             clipped = np.square(np.maximum(high - top, 0)).mean(0) + np.square(np.minimum(low - bottom, 0)).mean(0)
             return weights @ (2 * clipped / size + np.minimum(((top - bottom) / 255) ** 2 / 12, power / factors**2))
 
-        top = min(float(high.max()) * _RANGES, key=lambda top: errors(float(low.min()), top).sum())
-        bottom = min(float(low.min()) * _RANGES, key=lambda bottom: errors(bottom, top).sum())
+        ranges = np.array([_HEADROOM]) if scarce else _RANGES
+        top = min(float(high.max()) * ranges, key=lambda top: errors(float(low.min()), top).sum())
+        bottom = min(float(low.min()) * ranges, key=lambda bottom: errors(bottom, top).sum())
         step = max(float(top - bottom) / 255, 1e-20)
         grid, total = Grid(step, round(-bottom / step), smoothing), errors(bottom, top)
         for at, (matrix, importance) in enumerate(pairs):
@@ -66,9 +73,12 @@ def choose_grid(
             total[at] += importance.sum() * np.average(noise, weights=importance[::every] + 1e-30)
         return grid, total
 
-    reach = _floored(np.maximum(highs.max(axis=0), -lows.min(axis=0)))
-    smoothings = [reach**share / _floored(magnitudes) ** (1 - share) for share in _SMOOTHINGS]
     plain = best_with(None)
+    if scarce or shared:
+        return plain[0], plain[1].tolist()
+    seen = np.arange(len(blocks)) * 8 // len(blocks) % 2 == 0  # the others show how far unseen inputs go beyond these
+    reach = _floored(np.maximum(highs[seen].max(axis=0), -lows[seen].min(axis=0)))
+    smoothings = [reach**share / _floored(magnitudes) ** (1 - share) for share in _SMOOTHINGS]
     smoothed = min((best_with(each / np.median(each)) for each in smoothings), key=lambda pair: pair[1].sum())
     grid, total = smoothed if smoothed[1].sum() < _WORTH_SMOOTHING * plain[1].sum() else plain
     return grid, total.tolist()

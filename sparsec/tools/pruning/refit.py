@@ -18,7 +18,7 @@ from sparsec.tools.pruning.solver import STEPS, Problem, Solver
 from sparsec.tools.pruning.walk import Check, Piece, Walk
 from sparsec.verify.reference import Feeds
 
-_MOST_BYTES = 1.2e9  # of the values that are held between layers
+_MOST_BYTES = 2e9  # of the values that are held between layers
 _HELD_AT_ONCE = 4  # values as large as the largest: a layer's input and a residual, in two models
 
 
@@ -65,6 +65,12 @@ def refit_layers(
     return fitted
 
 
+def shared_grid(grids: Mapping[Site, Grid], site: Site) -> Grid | None:
+    """That of another convolution which reads the same image."""
+    same = (grid for other, grid in grids.items() if other.weight.activation == site.weight.activation)
+    return next(same, None) if site.shares_image else None
+
+
 def within_memory(source: Source, sites: Sequence[Site], batches: Sequence[Feeds]) -> list[Feeds]:
     """As many of the batches, evenly spaced, as `refit_layers` can hold."""
     size = [sum(value.size for value in feeds.values()) for feeds in batches]
@@ -97,7 +103,8 @@ def _refit_family(
         kept = [_kept_part(matrices[site], targets[site]) for site in rounded]
         importances = [_importance(targets[site], len(matrices[site])) for site in rounded]
         channels = pruned[0][sample.site.weight.activation].shape[sample.site.weight.feature_axis]
-        fitted.grids.update(dict.fromkeys(rounded, choose_grid(rows, channels, kept, importances)[0]))
+        grid = shared_grid(fitted.grids, sample.site) or choose_grid(rows, channels, kept, importances, sample.site.shares_image)[0]
+        fitted.grids.update(dict.fromkeys(rounded, grid))
     groups, centred = sample.site.weight.groups, all(site.bias for site in targets)
     taps = sample.site.taps
     parts: dict[Site, list[tuple[np.ndarray, np.ndarray]]] = {site: [] for site in targets}

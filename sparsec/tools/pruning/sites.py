@@ -34,6 +34,7 @@ class Site:
     output_axis: int | None  # of the features; None unless the node gives the plain product, with its bias if any
     bias: str | None  # a constant that only this layer reads
     residual: str | None  # a value, known before the layer runs, that is added to all that reads its result
+    shares_image: bool = False  # others read its input too, and kernels pass an image on in one form
 
     @property
     def reads(self) -> tuple[object, ...]:
@@ -109,7 +110,7 @@ def find_sites(source: Source, weights: Sequence[Weight]) -> list[Site]:
             bias, result = found[0] if is_bias(found[0], shape[0], axis) else None, found[1]
         if axis and (found := addend(result)) and found[0] not in fixed:
             residual = found[0] if places.get(found[0], -1) < places[node.output[0]] else None
-        sites.append(Site(weight, node.output[0], window, axis, bias, residual))
+        sites.append(Site(weight, node.output[0], window, axis, bias, residual, bool(window) and len(readers[weight.activation]) > 1))
     return sorted(sites, key=lambda site: places[site.output])
 
 
