@@ -100,10 +100,9 @@ class Prices:
         return self._planned[key]
 
     def _alone(self, site: Site, shape: tuple[int, int], pattern: str, int8: bool, density: float) -> Network:
-        random = np.random.default_rng(0)
-        matrix = random.random(shape, np.float32) + 1
+        matrix = np.random.default_rng(0).standard_normal(shape, np.float32)  # an integer kernel's time depends on them
         if density < 1:
-            matrix[choose_zeros([matrix], rule_for(pattern, density))[0]] = 0
+            matrix[choose_zeros([np.square(matrix)], rule_for(pattern, density))[0]] = 0
         given = self._inputs[site] if site.window else (1, self._tokens[site], shape[1])
         node = helper.make_node("Conv" if site.window else "MatMul", ["x", "w"], ["y"])
         if site.window:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 # Two products with 255 then fit the 16 bits in which x86 adds them without VNNI, in onnxruntime as here.
-WEIGHT_LEVELS = 64
+_LEVELS = 64
+_SPARSE_LEVELS = 36  # more products then fit, which is a tenth faster, and pruning has done far more harm
 _BLOCK = 32  # rows, of which only the extremes are taken to be clipped
 _RANGES = 0.8 ** np.arange(12)
 _FEWEST_VALUES, _HEADROOM = 1000, 1.5  # with fewer of each feature, their range is not known, and gets room to spare
@@ -27,9 +28,14 @@ class Grid:
         return np.ones(count, np.float32) if self.smoothing is None else np.resize(self.smoothing, count)
 
 
+def weight_levels(matrix: np.ndarray) -> int:
+    """To each side of zero."""
+    return _SPARSE_LEVELS if np.count_nonzero(matrix) < 0.4 * matrix.size else _LEVELS
+
+
 def weight_steps(matrix: np.ndarray) -> np.ndarray:
     largest = np.abs(matrix).max(axis=1)
-    return np.where(largest > 1e-20, largest / WEIGHT_LEVELS, 1).astype(np.float32)
+    return np.where(largest > 1e-20, largest / weight_levels(matrix), 1).astype(np.float32)
 
 
 def choose_grid(

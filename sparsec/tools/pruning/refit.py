@@ -10,7 +10,7 @@ import numpy as np
 
 from sparsec import progress
 from sparsec.frontend.onnx.source import Source
-from sparsec.tools.pruning.grids import WEIGHT_LEVELS, Grid, choose_grid, weight_steps
+from sparsec.tools.pruning.grids import Grid, choose_grid, weight_levels, weight_steps
 from sparsec.tools.pruning.patterns import Rule
 from sparsec.tools.pruning.rows import Sample, sample_rows
 from sparsec.tools.pruning.sites import Site, families, shifted_bias
@@ -148,7 +148,7 @@ def _fit(
     weight = solver.fit(start[:, inputs], pull, target.rule, importance, solving.steps)
     if grid:
         smoothing = grid.columns(matrix.shape[1])[inputs]
-        weight = solver.rounded(weight, weight_steps(weight / scale * smoothing), scale / smoothing, WEIGHT_LEVELS)
+        weight = solver.rounded(weight, weight_steps(weight / scale * smoothing), scale / smoothing, weight_levels(weight))
     whole = np.zeros(matrix.shape, np.float32)
     whole[np.ix_(np.arange(len(matrix))[outputs], np.arange(matrix.shape[1])[inputs])] = weight / scale
     return whole

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import sparsec
 from sparsec.frontend.onnx.read import read_model
-from sparsec.tools.pruning.grids import WEIGHT_LEVELS, choose_grid, weight_steps
+from sparsec.tools.pruning.grids import choose_grid, weight_levels, weight_steps
 from sparsec.tools.pruning.patterns import Rule
 from sparsec.tools.pruning.rows import sample_rows
 from sparsec.tools.pruning.sites import find_sites
@@ -121,7 +121,7 @@ def test_the_kept_weights_are_the_least_squares_answer():
 def test_rounding_makes_up_for_its_own_errors_and_keeps_the_zeros():
     problem, weight = problem_of(correlated(500, 150)), Graph().weight(150, 20, 0.3).T.astype(np.float32)
     steps = weight_steps(weight)
-    ours = Solver(problem.gram).rounded(weight, steps, np.ones(150, np.float32), WEIGHT_LEVELS)
+    ours = Solver(problem.gram).rounded(weight, steps, np.ones(150, np.float32), weight_levels(weight))
     nearest = np.rint(weight / steps[:, None]) * steps[:, None]
     np.testing.assert_allclose(weight_steps(ours), steps, rtol=1e-5)
     np.testing.assert_allclose(ours / steps[:, None], np.rint(ours / steps[:, None]), atol=1e-3)
