@@ -29,6 +29,16 @@ def command_lines(code):
     return [words for line in code.replace("\\\n", "").splitlines() if (words := shlex.split(line, comments=True))]
 
 
+class Letters:
+    """In place of the download of a tokenizer."""
+
+    model_max_length, pad_token = 512, "_"
+
+    def __call__(self, texts, **_):
+        ids = np.array([list(text.encode()) for text in texts])
+        return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+
+
 @pytest.fixture
 def new_user(tmp_path, monkeypatch):
     """A folder with a dense encoder that has MiniLM's inputs, in place of the download, and inputs for it."""
@@ -41,6 +51,9 @@ def new_user(tmp_path, monkeypatch):
         x = g.op("Relu", g.linear(x, inputs, outputs, 0))
     onnx.save(g.model(x), tmp_path / "model.onnx")
     np.savez(tmp_path / "in.npz", **dict.fromkeys(names, np.ones((1, 128), np.int64)))
+    (tmp_path / "sentences.txt").write_text("\n".join(f"sentence number {number}" for number in range(100)))
+    monkeypatch.setattr("sparsec.tools.compression.files._pretrained", lambda *_: Letters())
+    monkeypatch.setattr("sparsec.tools.compression.strategies._MOST_REFITS", 0)
     (tmp_path / "models").symlink_to(ROOT / "models")
     monkeypatch.chdir(tmp_path)
 
@@ -56,6 +69,7 @@ def follow(page):
         for program, *arguments in command_lines(code):
             if program == "sparsec":
                 brief = ["--seconds", "0.05"] if arguments[0] in ("benchmark", "profile") else []
+                brief += ["--no-distil"] * (arguments[0] == "compress")
                 assert main(arguments + brief) == 0, arguments
                 ran += 1
     assert ran

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparsec import progress
-from sparsec.errors import InputError, OptionError
+from sparsec.errors import InputError, OptionError, SparsecError
 from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
@@ -104,6 +104,10 @@ def compress(
             advice.append("The time ran out early in the search. More minutes would give a faster model.")
     except KeyboardInterrupt:
         interrupted = True
+    except SparsecError as error:
+        if not search.best:
+            raise
+        advice.append(f"The search ended early: {error}")
     result = _concluded(source, dense, judge, search, path, interrupted)
     advice += _advice(judge, result, options)
     result = replace(result, keep=keep, arch=options.devices()[0].arch, seconds=clock.spent, advice=tuple(advice))
@@ -136,7 +140,7 @@ def _feeds_of(data: Any) -> list[Any]:
 
 
 def _teacher(dense: Network, judge: Judge, data: Data, advice: list[str]) -> "Teacher | None":
-    more = "Distilling usually allows a model about a third faster at the same score"
+    more = "Distilling wins back much of what pruning loses, and so allows a faster model at the same score"
     if not find_spec("torch"):
         advice.append(f'{more}. It needs PyTorch: run `pip install ".[compress]"` in sparsec\'s checkout.')
         return None

@@ -17,7 +17,7 @@ from sparsec.runtime.input_files import read_inputs
 _TEXT = (".txt", ".text")
 _PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _LONGEST_TEXT = 512  # tokens
-_MOST_PICTURE_BYTES = 1.5e9
+_MOST_TEXTS, _MOST_PICTURE_BYTES = 100_000, 1e9
 
 
 def files_among(data: Any) -> list[str]:
@@ -32,7 +32,8 @@ def read_data(
     """Several .npz files, each with all the inputs, are so many feeds."""
     paths, names = [Path(file) for file in files], [port.name for port in source.inputs]
     if all(path.suffix.lower() in _TEXT for path in paths):
-        return _tokenised(source, [line for path in paths for line in _lines(path)], preprocessor)
+        texts = [line for path in paths for line in _lines(path)]
+        return _tokenised(source, _at_most(_MOST_TEXTS, texts, labelled), preprocessor)
     if all(path.is_dir() and not any(path.glob("input_*.pb")) for path in paths):
         return _preprocessed(source, [picture for path in paths for picture in _pictures(path)], preprocessor, labelled)
     if len(files) > 1:
@@ -54,6 +55,13 @@ def read_labels(labels: Any) -> np.ndarray:
     if numbers.ndim != 1 or not np.isfinite(numbers).all() or (numbers % 1).any():
         raise InputError("the labels must be one whole number for each example, which is the index of its class")
     return numbers.astype(np.int64)
+
+
+def _at_most(count: int, items: Sequence[Any], labelled: bool) -> Sequence[Any]:
+    """Evenly spaced. More would not be used in the time."""
+    if labelled and len(items) > count:
+        raise InputError(f"with labels, give at most {count:,} examples, not {len(items):,}")
+    return items[:: len(items) // (count + 1) + 1]
 
 
 def _lines(path: Path) -> list[str]:
@@ -117,10 +125,8 @@ def _preprocessed(
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise InputError(f"{path} cannot be read as a picture: {error}") from error
 
-    most = int(_MOST_PICTURE_BYTES / pixels(pictures[0]).nbytes)
-    if labelled and len(pictures) > most:
-        raise InputError(f"with labels, give at most {most:,} pictures, not {len(pictures):,}")
-    chosen, singles = pictures[:: -(-len(pictures) // most)], list[Mapping[str, Any]]()
+    chosen = _at_most(int(_MOST_PICTURE_BYTES / pixels(pictures[0]).nbytes), pictures, labelled)
+    singles: list[Mapping[str, Any]] = []
     for path in chosen:
         progress.report("reading the pictures", len(singles), len(chosen))
         singles.append({source.inputs[0].name: pixels(path)})

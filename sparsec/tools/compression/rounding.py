@@ -24,6 +24,8 @@ def only_rounded(network: Network, batches: Sequence[Feeds], check: Check) -> Ne
         walk.reach([weight.activation])
         rows = sample_rows(family[0], walk.values, batches, 1).inputs(walk.values)
         channels = walk.values[0][weight.activation].shape[weight.feature_axis]
-        grid, _ = choose_grid(rows, channels, matrices, [np.ones(len(matrix), np.float32) for matrix in matrices], family[0].shares_image)
+        grid, _ = choose_grid(
+            rows, channels, matrices, [np.ones(len(matrix), np.float32) for matrix in matrices], family[0].shares_image
+        )
         grids.update(dict.fromkeys(family, shared_grid(grids, family[0]) or grid))
     return replace(network, grids=grids)

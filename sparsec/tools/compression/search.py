@@ -31,7 +31,7 @@ from sparsec.verify.reference import Feeds
 
 _MOST_SAMPLED = 20_000  # tokens, or their like
 _SAMPLE_TIME = 0.005  # the share of all the time that one run of the original over the sample may take
-_ROWS_FOR_EACH_INPUT = 4  # with fewer, a layer fits its sample and little else: up to twice that time is spent on them
+_ROWS_FOR_EACH_INPUT = 4  # with fewer, a layer fits its sample and little else: up to three times that is spent on them
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Search:
         """Other batches each time, as many as the time and the memory allow."""
         affordable = _SAMPLE_TIME * self.clock.seconds / self._judge.pace
         needed = _ROWS_FOR_EACH_INPUT * max(site.shape(network.source)[1] for site in network.sites)
-        wanted = min(max(affordable, min(needed, 2 * affordable)), _MOST_SAMPLED) * factor
+        wanted = min(max(affordable, min(needed, 3 * affordable)), _MOST_SAMPLED) * factor
         order = self._random.permutation(len(self._data.examples))
         sizes = np.cumsum([self._data.examples[at].size for at in order])
         count = max(int(np.searchsorted(sizes, wanted)), 8, 2 * (self._data.batch or 1))

@@ -14,8 +14,8 @@ _RATES = np.geomspace(1e-3, 1e4, 400)
 _USUAL_RATE, _RATE_SPREAD = 0.15, 1.0  # of a task's loss to the divergence, and of its logarithm
 _TOP_CHOICE_RATE = 0.3  # of changed top choices to the root of the divergence
 _MISFIT = 0.25  # of the rule itself
-_MARGIN_ERRORS, _MOST_MARGIN = 2.0, 0.3  # standard errors; a share of the loss that is allowed
-_AIM, _BOLDEST = 0.92, 4.0  # the aim is at most so many times the largest divergence seen, or the usual
+_MARGIN_ERRORS, _MOST_MARGIN = 2.0, 0.25  # standard errors; a share of the loss that is allowed
+_AIM, _BOLDEST = 0.95, 4.0  # the aim is at most so many times the largest divergence seen, or the usual
 
 
 class Steering:

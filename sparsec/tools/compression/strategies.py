@@ -64,8 +64,8 @@ class Gradual:
         self._search, self._teacher, self._clock = search, teacher, search.clock
         self._base = _Stage(search.dense, None, 0.0)
         # These are learnt as the rounds go.
-        self._left_by_refitting = 1.5  # of the surveyed harm
-        self._left_by_distilling = 0.5  # of that
+        self._left_by_refitting = 1.0  # of the surveyed harm
+        self._left_by_distilling = 0.6  # of that
         self._overhead = 0.0  # the seconds of a round before its distilling
         self._caution = 1.0
 

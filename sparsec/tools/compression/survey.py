@@ -18,6 +18,7 @@ from sparsec.verify.reference import Feeds
 
 _DENSITIES = (0.85, 0.72, 0.6, 0.5, 0.41, 0.33, 0.26, 0.2, 0.15, 0.11, 0.08, 0.055, 0.035, 0.02)  # of what is left
 _SAMPLED_OUTPUTS, _STEPS_FOR_A_RUNG = 48, 2
+_REMOVAL_CAUTION = 3.0  # a whole unit does more harm than so much error spread over all of them
 _UNIT_RUNGS, _UNIT_MULTIPLE = 20, 16
 
 
@@ -77,7 +78,9 @@ def survey(
         sample = sample_rows(family[0], walk.values, batches, 1, sensitivity.emphasis.get(weight.activation))
         rows, importances = sample.inputs(walk.values), [sensitivity.importance[site] for site in family]
         channels = walk.values[0][weight.activation].shape[weight.feature_axis]
-        found.rounding.update(zip(family, choose_grid(rows, channels, matrices, importances, family[0].shares_image)[1], strict=True))
+        found.rounding.update(
+            zip(family, choose_grid(rows, channels, matrices, importances, family[0].shares_image)[1], strict=True)
+        )
         rows = rows.reshape(len(rows), family[0].taps, weight.groups, -1).swapaxes(1, 2)  # the groups count as alike
         weights = np.repeat(sample.weights, weight.groups) / weight.groups
         problem = Problem(rows.reshape(len(weights), -1), weights, all(site.bias for site in family))
@@ -178,4 +181,4 @@ def _removal(gram: np.ndarray, weight: np.ndarray, units: Units, trust: float, c
         counts.append(len(order))
         harms.append(harms[-1] + harm)
         alive, columns = alive[staying], np.arange(len(kept)).reshape(left, -1)
-    return Removal(np.array(order + alive.tolist()), np.array(counts), np.array(harms))
+    return Removal(np.array(order + alive.tolist()), np.array(counts), _REMOVAL_CAUTION * np.array(harms))

@@ -39,7 +39,11 @@ def weight_steps(matrix: np.ndarray) -> np.ndarray:
 
 
 def choose_grid(
-    rows: np.ndarray, channels: int, matrices: Sequence[np.ndarray], importances: Sequence[np.ndarray], shared: bool = False
+    rows: np.ndarray,
+    channels: int,
+    matrices: Sequence[np.ndarray],
+    importances: Sequence[np.ndarray],
+    shared: bool = False,
 ) -> tuple[Grid, list[float]]:
     """For layers that share these input rows. Also each layer's mean square error, weighted by its importances.
 

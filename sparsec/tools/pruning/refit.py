@@ -103,7 +103,10 @@ def _refit_family(
         kept = [_kept_part(matrices[site], targets[site]) for site in rounded]
         importances = [_importance(targets[site], len(matrices[site])) for site in rounded]
         channels = pruned[0][sample.site.weight.activation].shape[sample.site.weight.feature_axis]
-        grid = shared_grid(fitted.grids, sample.site) or choose_grid(rows, channels, kept, importances, sample.site.shares_image)[0]
+        grid = (
+            shared_grid(fitted.grids, sample.site)
+            or choose_grid(rows, channels, kept, importances, sample.site.shares_image)[0]
+        )
         fitted.grids.update(dict.fromkeys(rounded, grid))
     groups, centred = sample.site.weight.groups, all(site.bias for site in targets)
     taps = sample.site.taps
@@ -148,7 +151,9 @@ def _fit(
     weight = solver.fit(start[:, inputs], pull, target.rule, importance, solving.steps)
     if grid:
         smoothing = grid.columns(matrix.shape[1])[inputs]
-        weight = solver.rounded(weight, weight_steps(weight / scale * smoothing), scale / smoothing, weight_levels(weight))
+        weight = solver.rounded(
+            weight, weight_steps(weight / scale * smoothing), scale / smoothing, weight_levels(weight)
+        )
     whole = np.zeros(matrix.shape, np.float32)
     whole[np.ix_(np.arange(len(matrix))[outputs], np.arange(matrix.shape[1])[inputs])] = weight / scale
     return whole

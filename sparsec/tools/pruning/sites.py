@@ -110,7 +110,17 @@ def find_sites(source: Source, weights: Sequence[Weight]) -> list[Site]:
             bias, result = found[0] if is_bias(found[0], shape[0], axis) else None, found[1]
         if axis and (found := addend(result)) and found[0] not in fixed:
             residual = found[0] if places.get(found[0], -1) < places[node.output[0]] else None
-        sites.append(Site(weight, node.output[0], window, axis, bias, residual, bool(window) and len(readers[weight.activation]) > 1))
+        sites.append(
+            Site(
+                weight,
+                node.output[0],
+                window,
+                axis,
+                bias,
+                residual,
+                bool(window) and len(readers[weight.activation]) > 1,
+            )
+        )
     return sorted(sites, key=lambda site: places[site.output])
 
 

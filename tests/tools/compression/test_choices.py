@@ -75,7 +75,7 @@ def steering_for(count):
 
 
 def test_a_small_sample_gets_a_margin():
-    near = Verdict(0.0, 0.0085, 0.05, 1.0)
+    near = Verdict(0.0, 0.009, 0.055, 1.0)
     small, large = steering_for(300), steering_for(300_000)
     for steering in (small, large):
         steering.learn(near)

@@ -1,6 +1,5 @@
 """A network's weights, biases and norms as parameters that keep their zeros."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
