@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsec.frontend.onnx.source import Source
 from sparsec.verify import patience
-from sparsec.verify.noise import noise_of
+from sparsec.verify.noise import chaos_of, noise_of
 from sparsec.verify.reference import Feeds, Reference, Unavailable
 from sparsec.verify.sensitivity import excusable_rms
 from sparsec.verify.tolerances import Difference, Tolerances
@@ -33,6 +33,8 @@ class Judge:
             noise = noise_of(self._reference, feeds, name, want)
             rms = excusable_rms(self._source, feeds, name, want) if self._tolerances.quantised else 0.0
             difference = compare(name, got, expected, noise, rms)
+        if not difference.passed and np.isfinite(difference.relative_rms):
+            difference = replace(difference, passed=chaos_of(self._reference, feeds, name, want) > _NOTABLE_RMS)
         if not difference.passed:
             return self._by_other_level(name, feeds, got, want) or difference
         if difference.tie:

@@ -45,6 +45,7 @@ def dft(node: Node) -> Value:
         result /= Term.of_size(graph, length, node.dtype(0))
     if onesided:
         result = Term(graph, part(graph, result.value, 0, 0, 1)) if inverse else _lower_half(result)
+    result = result if inverse else _with_a_phase(node, result, signal)
     parts, count, _ = result.shape
     ordered = graph.transpose(result.reshape([parts, count, outer, inner]).value, [2, 1, 3, 0])
     return graph.reshape(ordered, [*(choose(equal(axis, at), count, size) for at, size in enumerate(shape)), parts])
@@ -70,7 +71,7 @@ def stft(node: Node) -> Value:
     if node.has(2):
         signal *= graph.reshape(graph.expect(node.value(2), [length], "a window"), [length, 1])
     result = fourier.transform(_complex(signal), -1)
-    result = _lower_half(result) if node.attribute("onesided", 1) else result
+    result = _with_a_phase(node, _lower_half(result) if node.attribute("onesided", 1) else result, signal)
     return graph.reshape(graph.transpose(result.value, [2, 1, 0]), [batch, frames, result.shape[1], 2])
 
 
@@ -97,19 +98,16 @@ def _lower_half(spectrum: Term) -> Term:
     return Term(spectrum.graph, part(spectrum.graph, spectrum.value, 1, 0, spectrum.shape[1] // 2 + 1))
 
 
-@operator("Div", first=True)
-def slope_of_a_phase(node: Node) -> Value:
-    """PyTorch exports atan2(y, x) as Atan(y / x) and a Where, which loses that it is 0 at the origin.
+def _with_a_phase(node: Node, spectrum: Term, signal: Term) -> Term:
+    """An imaginary part of exactly 0 becomes positive, by far less than a rounding error.
 
-    A transform of a constant signal has exact zeros here, where onnxruntime's has rounding errors and so no NaN.
+    PyTorch exports atan2 in a form that gives -pi on the negative axis and NaN at the origin. onnxruntime's rounding
+    errors hide that, and a vocoder such as Kokoro depends on it.
     """
-    readers = node.scope.consumers[node.proto.output[0]]
-    if [reader.op_type for reader in readers] != ["Atan"]:
-        return NotImplemented
-    if not any(reader.op_type == "Where" for reader in node.scope.consumers[readers[0].output[0]]):
-        return NotImplemented
-    y, x = (Term(node.graph, value) for value in node.values())
-    return (y.apply("equal", 0) & x.apply("equal", 0)).choose(0, y / x).value
+    graph = node.graph
+    largest = Term(graph, node.convert("ReduceMax", signal.apply("abs").value, np.array([0, 1])))
+    nudges = largest * np.array([0, 2.0**-40], node.dtype(0)).reshape(2, 1, 1)
+    return spectrum.apply("equal", 0).choose(nudges, spectrum)
 
 
 @operator("MelWeightMatrix")
