@@ -36,6 +36,7 @@ class Scope:
         self.values = values
         self.producers: dict[str, onnx.NodeProto] = {}
         self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        self.defining: Node | None = None  # the node whose function body this is, or lies in
         self._parent = parent
         self._stored_names: dict[str, str] = {}
 
@@ -66,7 +67,7 @@ class Scope:
         local = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in body.initializer}
         local.update(zip((port.name for port in body.input), arguments, strict=False))
         inner = Scope(self.graph, self.opsets, ChainMap(local, self.values), node)
-        inner._stored_names = dict(self._stored_names)
+        inner._stored_names, inner.defining = dict(self._stored_names), self.defining
         results = inner.run(body.node, [port.name for port in body.output])
         self._enter(node)
         return results
@@ -107,6 +108,7 @@ class Scope:
         if body is None:
             raise UnsupportedError("is not supported in this form")
         inner = Scope(self.graph, {**self.opsets, **body.opsets}, ChainMap(body.arguments, self.values), node)
+        inner.defining = node
         inner._stored_names = {
             formal: self.stored_name(actual) for formal, actual in zip(body.inputs, node.proto.input, strict=False)
         }
@@ -143,6 +145,9 @@ def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> dict[
 
 
 def _subject(node: Node) -> str:
+    """A node of an operator's definition is not in the user's file, so the operator is named in its place."""
+    if outer := node.scope.defining:
+        return f"{_subject(outer)}, whose definition holds a {node.type},"
     return f"Node {node.name!r} ({node.type})"
 
 

@@ -192,3 +192,9 @@ def test_a_first_row_broadcasts_over_rows_that_values_chose():
     chosen = g.op("Compress", x, g.op("Greater", g.op("Gather", x, 0, axis=1), 0.0), axis=0)
     model = g.model(g.op("Add", chosen, g.op("Slice", x, [0], [1], [0])))
     assert_matches_onnxruntime(model, *({"x": np.float32([[sign, 2], [3 * sign, 4]])} for sign in (1, -1)))
+
+
+def test_an_error_in_an_operators_definition_names_the_operator():
+    g = Graph()
+    with pytest.raises(sparsec.SparsecError, match=r"^Node 'window' \(HannWindow\), whose definition holds a Range, "):
+        sparsec.compile(g.model(g.op("HannWindow", 2**37, name="window")))
