@@ -164,7 +164,7 @@ class Q15(Scaled):
         return Limits(32767, 32767)
 
     def longest_tile(self, density: float) -> float:
-        return 256
+        return 192
 
     def weight_limits(self, tile: int) -> Limits:
         return Limits(32767, (32767 - tile / 2) * self.unit / (32767 + math.sqrt(tile) / 2))

@@ -1,1 +1,0 @@
-"""Integer weights that are not a plain matrix."""
