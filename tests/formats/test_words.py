@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsec.formats.convolution.tiling import Window
+from sparsec.formats.convolution.unfolded import Lines, Unfolded
 from sparsec.formats.dense_words import DenseWords
-from sparsec.formats.integer.unfolded import Lines, Unfolded
 from sparsec.formats.stream import Stream
 from sparsec.formats.words import Word, gathered_words, neighbour_words
 from sparsec.sparsity.matrix import Matrix

@@ -12,7 +12,7 @@ from sparsec.epilogues.requantise import Requantise
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.convolution.tiling import Window
-from sparsec.formats.integer.unfolded import Lines, Unfolded
+from sparsec.formats.convolution.unfolded import Lines, Unfolded
 from sparsec.formats.words import WORD
 from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
