@@ -97,6 +97,13 @@ def test_top_k_takes_nan_as_the_largest_and_the_zeros_as_equal():
     assert [array.tolist() for array in found] == [[3, 180, 150, 0], [190, 160, 170, 0]]
 
 
+def test_a_concatenation_of_many_parts():
+    g = Graph()
+    x = g.input("x", [3, 40])
+    parts = [g.op("Slice", x, [at], [2 * at + 1], [1]) for at in range(12)]
+    assert_matches_onnxruntime(g.model(g.op("Concat", *parts, axis=1)), {"x": g.random(3, 40)})
+
+
 def test_products_with_vectors():
     g = Graph()
     model = g.model(g.op("MatMul", g.input("a", [2, 1, "m", "k"]), g.input("b", [3, "k", "n"])))

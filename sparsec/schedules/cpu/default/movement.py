@@ -10,6 +10,7 @@ from sparsec.schedules.cpu.default.work import spread, unravel
 from sparsec.schedules.cpu.panel_edges import transpose_routine
 
 _STRIP = 32
+_MOST_LOOPS = 8  # in one kernel. LLVM takes minutes over a hundred
 
 
 @cache
@@ -23,10 +24,24 @@ def concat(count: int, dtype: str) -> tirx.PrimFunc:
         with spread(rows, rows * total) as row:
             start = tir.let(row * total)
             for part, width in zip(parts, widths, strict=True):
-                with tir.loop(width) as at:
-                    y[start + at] = part[row * width + at]
+                if count > _MOST_LOOPS:
+                    tir.invoke(_copy_routine(dtype), part + row * width, y + start, width)
+                else:
+                    _copy(part + row * width, y + start, width)
                 start = tir.let(start + width)
     return f.built
+
+
+@cache
+def _copy_routine(dtype: str) -> tirx.PrimFunc:
+    with tir.function("copy", dtype) as f:
+        _copy(f.pointer("x", dtype), f.pointer("y", dtype), f.integer("count"))
+    return f.built
+
+
+def _copy(source: tir.Pointer, target: tir.Pointer, count: tir.Expr) -> None:
+    with tir.loop(count) as at:
+        target[at] = source[at]
 
 
 @cache
