@@ -71,6 +71,11 @@ def constant(array: np.ndarray) -> relax.Expr:
     return relax._ffi_api.MakeTensorConst(tvm.runtime.tensor(array), None, None)
 
 
+def number(value: float) -> relax.Expr:
+    """An fp32 scalar."""
+    return constant(np.array(value, np.float32))
+
+
 def array_of(expr: relax.Expr | None) -> np.ndarray | None:
     """A constant's values, without a copy where numpy knows the dtype. Do not write to them."""
     if not isinstance(expr, tvm.ir.GenericConst):

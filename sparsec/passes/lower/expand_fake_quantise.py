@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-import numpy as np
 import tvm
 from tvm import relax
 
@@ -42,10 +41,10 @@ def _rounded(graph: Graph, x: relax.Expr, rounding: FakeQuantise, before: Var) -
 
     op = relax.op
     if grid := rounding.grid:
-        scale, low, high = map(_number, (grid.scale, -grid.zero_point, 255 - grid.zero_point))
+        scale, low, high = map(ir.number, (grid.scale, -grid.zero_point, 255 - grid.zero_point))
     else:
         scale, low = _fitted(emit, x)
-        high = emit(op.add(low, _number(255)))
+        high = emit(op.add(low, ir.number(255)))
     steps = emit(op.round(emit(op.divide(x, scale))))
     return op.multiply(emit(op.minimum(emit(op.maximum(steps, low)), high)), scale)
 
@@ -53,11 +52,7 @@ def _rounded(graph: Graph, x: relax.Expr, rounding: FakeQuantise, before: Var) -
 def _fitted(emit: Emit, x: relax.Expr) -> tuple[relax.Expr, relax.Expr]:
     """DynamicQuantizeLinear's scale, and its least value in steps."""
     op = relax.op
-    low, high = emit(op.minimum(emit(op.min(x)), _number(0))), emit(op.maximum(emit(op.max(x)), _number(0)))
-    spread = emit(op.divide(emit(op.subtract(high, low)), _number(255)))
-    scale = emit(op.where(emit(op.greater(high, low)), spread, _number(1)))
+    low, high = emit(op.minimum(emit(op.min(x)), ir.number(0))), emit(op.maximum(emit(op.max(x)), ir.number(0)))
+    spread = emit(op.divide(emit(op.subtract(high, low)), ir.number(255)))
+    scale = emit(op.where(emit(op.greater(high, low)), spread, ir.number(1)))
     return scale, emit(op.round(emit(op.divide(low, scale))))
-
-
-def _number(value: float) -> relax.Expr:
-    return ir.constant(np.array(value, np.float32))

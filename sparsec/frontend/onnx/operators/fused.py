@@ -84,11 +84,6 @@ def _activated(node: Node, value: Value, factors: Sequence[float]) -> Value:
     return node.convert(name, value, **dict(zip(_ACTIVATIONS_WITH_FACTORS.get(name, ()), factors, strict=False)))
 
 
-@operator("SimplifiedLayerNormalization")
-def simplified_layer_normalization(node: Node) -> Value:
-    return rms_norm(node.graph, node.value(0), node.value(1), node.axis(-1), node.attribute("epsilon", 1e-5))
-
-
 @operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(node: Node) -> Value:
     graph, axis, epsilon = node.graph, node.rank(0) - 1, node.attribute("epsilon", 1e-12)

@@ -34,7 +34,7 @@ def layer_norm(graph: Graph, value: Value, scale: Value, shift: Value | None, ax
     return graph.emit(relax.op.nn.layer_norm(*factors, axes, epsilon))
 
 
-@operator("RMSNormalization")
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(node: Node) -> Value:
     return rms_norm(node.graph, node.value(0), node.value(1), node.axis(-1), node.attribute("epsilon", 1e-5))
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 from tvm import relax
 
 from sparsec import ir
@@ -84,9 +83,6 @@ def weighted_sum(graph: Graph, softmax: Var) -> tuple[Var, bool] | None:
 
 
 def build_mask(graph: Graph, scores: Scores, batch: Size, heads: int, before: Var) -> relax.Expr | None:
-    def number(value: float) -> relax.Expr:
-        return ir.constant(np.array(value, np.float32))
-
     mask: relax.Expr | None = None
     for step in scores.steps:
         tensor = None if step.tensor is None else _unexpanded(graph, step.tensor, before, _MASK_STEPS)
@@ -94,11 +90,11 @@ def build_mask(graph: Graph, scores: Scores, batch: Size, heads: int, before: Va
         if step.kind == "add":
             mask = tensor if mask is None else graph.emit(relax.op.add(mask, tensor), before)
         elif tensor is not None:
-            choices = [number(0) if mask is None else mask, number(step.number)]
+            choices = [ir.number(0) if mask is None else mask, ir.number(step.number)]
             mask = graph.emit(relax.op.where(tensor, *choices[:: 1 if step.kind == "keep" else -1]), before)
         elif mask is not None:
             operator = relax.op.multiply if step.kind == "scale" else relax.op.maximum
-            mask = graph.emit(operator(mask, number(step.number)), before)
+            mask = graph.emit(operator(mask, ir.number(step.number)), before)
     keys = shape_of(scores.product)[-1]
     if mask is not None and not same_size(shape_of(mask)[-1], keys):
         mask = graph.emit(relax.op.broadcast_to(mask, [*shape_of(mask)[:-1], keys]), before)

@@ -100,7 +100,7 @@ class _Packing:
     def _shown(self) -> relax.Expr:
         highest = [self._emit(op.max(mask, [1, 2])) for mask in self._region.masks]
         highest = functools.reduce(lambda a, b: self._emit(op.maximum(a, b)), highest)
-        shown = self._emit(op.astype(self._emit(op.greater(highest, _number(-HIDDEN))), "float32"))
+        shown = self._emit(op.astype(self._emit(op.greater(highest, ir.number(-HIDDEN))), "float32"))
         return self._reshape(shown, [self._total])
 
     def _picked_by(self, way: Exit) -> relax.Expr:
@@ -112,7 +112,7 @@ class _Packing:
         tensors = [self._emit(op.broadcast_to(numbers, shape)), *tensors_of(self._graph, way.reader)[1:]]
         count = [simplified(math.prod(shape_of(way.reader)))]
         picked = self._reshape(self._emit(rebuilt(self._graph, way.reader, tensors, shape_of(way.reader))), count)
-        zeros, ones = (self._emit(op.broadcast_to(_number(n), size)) for n, size in ((0, [self._total]), (1, count)))
+        zeros, ones = (self._emit(op.broadcast_to(ir.number(n), size)) for n, size in ((0, [self._total]), (1, count)))
         return self._emit(op.scatter_elements(zeros, picked, ones))
 
     def _of_tokens(self, shape: Sequence[Size], axis: int) -> list[Size]:
@@ -174,9 +174,5 @@ class _Packing:
         assert same_shape(shape_of(whole), shape)
         if way.kind == "picked":
             return whole
-        wanted = self._emit(op.greater(self._reshape(self._wanted[way], self._of_tokens(shape, axis)), _number(0)))
+        wanted = self._emit(op.greater(self._reshape(self._wanted[way], self._of_tokens(shape, axis)), ir.number(0)))
         return self._emit(op.where(wanted, whole, ir.constant(np.array(way.filler).astype(ir.dtype_of(whole)))))
-
-
-def _number(value: float) -> relax.Expr:
-    return ir.constant(np.array(value, np.float32))

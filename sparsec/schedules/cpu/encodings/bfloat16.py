@@ -35,18 +35,9 @@ class Bfloat16(Encoding):
     """It has the range of fp32, so it needs no scales. A format stores the bits, as int16."""
 
     bits = 16
-
-    @property
-    def name(self) -> str:
-        return "bf16"
-
-    @property
-    def word(self) -> Word:
-        return Word(2, "int16")
-
-    @property
-    def instruction(self) -> str:
-        return "bf16"
+    name = "bf16"
+    word = Word(2, "int16")
+    instruction = "bf16"
 
     def encode(self, weight: Matrix, tile: int) -> tuple[Matrix, np.ndarray]:
         csr = weight.csr

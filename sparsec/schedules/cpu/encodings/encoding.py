@@ -174,15 +174,9 @@ class Float32(Encoding):
     """Its weights may be stored in fewer bits, and are then widened as they are read."""
 
     bits = 32
+    name = "fp32"
+    word = Word()
     converts = False
-
-    @property
-    def name(self) -> str:
-        return "fp32"
-
-    @property
-    def word(self) -> Word:
-        return Word()
 
     def weights(self, values: Pointer, cpu: Cpu) -> Expr:
         return splat(load_weights(values, 0, 1, cpu), cpu.lanes)

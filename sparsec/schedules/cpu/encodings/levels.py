@@ -27,13 +27,10 @@ class Levels(Encoding):
     inputs: int = WORD  # of a word. Pairs need no second round of interleaving, but cost more to widen.
 
     bits = 8
+    name = "int8"
     exact = True
     result = "int32"
     overwrites = True
-
-    @property
-    def name(self) -> str:
-        return "int8"
 
     @property
     def word(self) -> Word:

@@ -138,30 +138,12 @@ class Q15(Scaled):
     """Fractions of 16 bits. The instruction keeps the rounded upper half of a product: pmulhrsw, sqrdmulh."""
 
     bits = 16
-
-    @property
-    def name(self) -> str:
-        return "q15"
-
-    @property
-    def word(self) -> Word:
-        return Word(1, "int16")
-
-    @property
-    def unit(self) -> float:
-        return 2.0**15
-
-    @property
-    def spare(self) -> int:
-        return 2
-
-    @property
-    def chains(self) -> int:
-        return 4
-
-    @property
-    def input_limits(self) -> Limits:
-        return Limits(32767, 32767)
+    name = "q15"
+    word = Word(1, "int16")
+    unit = 2.0**15
+    spare = 2
+    chains = 4
+    input_limits = Limits(32767, 32767)
 
     def longest_tile(self, density: float) -> float:
         return 192
@@ -183,26 +165,11 @@ class BytePairs(Scaled):
     length: int = 200  # of a token
 
     bits = 8
-
-    @property
-    def name(self) -> str:
-        return "q7"
-
-    @property
-    def word(self) -> Word:
-        return Word(2, "int8")
-
-    @property
-    def offset(self) -> int:
-        return 128
-
-    @property
-    def spare(self) -> int:
-        return 2
-
-    @property
-    def chains(self) -> int:
-        return 4
+    name = "q7"
+    word = Word(2, "int8")
+    offset = 128
+    spare = 2
+    chains = 4
 
     @property
     def input_limits(self) -> Limits:
@@ -228,14 +195,9 @@ class ByteQuads(Scaled):
     dot: Dot = field(repr=False)
 
     bits = 8
-
-    @property
-    def name(self) -> str:
-        return "q7"
-
-    @property
-    def word(self) -> Word:
-        return Word(WORD, "int8")
+    name = "q7"
+    word = Word(WORD, "int8")
+    input_limits = Limits(127)
 
     @property
     def offset(self) -> int:
@@ -248,10 +210,6 @@ class ByteQuads(Scaled):
     @property
     def instruction(self) -> str:
         return self.dot.name
-
-    @property
-    def input_limits(self) -> Limits:
-        return Limits(127)
 
     def longest_tile(self, density: float) -> float:
         return 384

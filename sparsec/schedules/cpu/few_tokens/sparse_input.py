@@ -8,7 +8,7 @@ from functools import cache
 from tvm import tirx
 
 from sparsec.epilogues import Step
-from sparsec.formats.lookup import DenseLookup, Lookup
+from sparsec.formats.lookup import Lookup
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens.epilogue import RowEpilogue
 from sparsec.schedules.cpu.few_tokens.lanes import per_line
@@ -36,7 +36,7 @@ _VECTORS = (8, 4, 2)
 
 def lookup_layer(format: Lookup, dtypes: Sequence[str], outputs: int, steps: Sequence[Step], cpu: Cpu) -> tirx.PrimFunc:
     """(x, *operands, *constants, *arrays, tokens, y)"""
-    add_row = (_add_dense if isinstance(format, DenseLookup) else _add_scattered)(tuple(dtypes), cpu)
+    add_row = (_add_dense if format.is_dense else _add_scattered)(tuple(dtypes), cpu)
     with function(f"{format.name}_lookup", (dtypes, outputs, [step.key for step in steps], cpu)) as f:
         x = f.pointer("x", "int32")
         epilogue = RowEpilogue(f, steps, outputs, cpu.lanes)
