@@ -95,6 +95,12 @@ def test_the_limit_is_read_from_the_models_own_configuration(vocabulary, limit, 
     assert sparsec.Conversation(sparsec.compile(tmp_path / "model.onnx", verify=False)).limit == limit
 
 
+def test_the_limit_is_read_from_the_files_metadata():
+    model = onnx.load_from_string(exported_decoder().SerializeToString())
+    model.metadata_props.add(key="max_position_embeddings", value="48")
+    assert sparsec.Conversation(sparsec.compile(model, verify=False)).limit == 48
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "words"),
     [

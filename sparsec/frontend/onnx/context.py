@@ -1,15 +1,18 @@
-"""The longest context that the files beside a decoder say it was trained for."""
+"""The longest context that a decoder's metadata, or the files beside it, say it was trained for."""
 
 import json
 from pathlib import Path
 
 from sparsec.frontend.onnx.source import Source
 
-_KEYS = ("context_length", "max_position_embeddings", "n_positions")
+LIMIT_KEY = "max_position_embeddings"
+_KEYS = ("context_length", LIMIT_KEY, "n_positions")
 
 
 def stated_limit(source: Source, vocabulary: object) -> int | None:
-    """From the builder's or optimum's configuration, if its vocabulary shows that it is this model's."""
+    """A configuration of the builder's or optimum's counts if its vocabulary shows that it is this model's."""
+    if (own := source.metadata.custom_metadata_map.get(LIMIT_KEY, "")).isdecimal():
+        return int(own)
     if not isinstance(source.original, Path):
         return None
     for name in ("genai_config.json", "config.json"):

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
+from sparsec.frontend.onnx.context import LIMIT_KEY
 from sparsec.frontend.pytorch.call import Call, as_array
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -21,6 +22,8 @@ def name_parts(call: Call, path: Path) -> None:
     _declare_outputs(call, model.graph)
     _name_nodes(model.graph)
     del model.graph.value_info[:]  # it has the exporter's names for the sizes
+    if isinstance(limit := getattr(getattr(call.model, "config", None), LIMIT_KEY, None), int):
+        model.metadata_props.add(key=LIMIT_KEY, value=str(limit))  # rotary positions have no table to tell it
     onnx.save(model, path)
 
 

@@ -16,6 +16,7 @@ from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.sparsity.quantised import QuantisedMatrix
 
 _DIGITS = {8: 1, 16: 2, 32: 3}  # by precision
+_MOST_BYTES = 0.72  # of dense. With one token, a byte of a sparse format measured up to 1.35 times as slow
 
 # In fp32 vector multiply-adds, as measured on Zen 2, since only those have a fitted price.
 _DOT = {"pmadd": 2.4, "vnni": 1.2, "sdot": 1.2}  # a vector of nibbles by one of bytes
@@ -74,7 +75,8 @@ def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:
 
     def is_worse(offer: Offer) -> bool:
         """fp32 values must also be smaller than any format that keeps the levels."""
-        largest = dense.bytes if isinstance(offer.format, Grouped) else smallest
+        largest = dense.bytes if offer is dense else _MOST_BYTES * dense.bytes
+        largest = largest if isinstance(offer.format, Grouped) else min(largest, smallest)
         return offer.bytes > largest or offer.seconds > dense.seconds or offer.other_seconds > dense.other_seconds
 
     return [

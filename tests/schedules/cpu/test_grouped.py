@@ -117,5 +117,6 @@ def test_auto_is_never_larger_than_dense_and_halves_the_bytes_at_90_percent(toke
         layers[zeros] = sparsec.analyze(model_of(weight, 4, tokens)).layers[0]
         assert layers[zeros].bytes <= layers[0].bytes
         assert "can hold it" not in layers[zeros].reason
+    assert layers[0.7].format == "dense-int4"  # a little smaller as windows, but slower for one token
     assert layers[0.9].format == "window-int4"
     assert layers[0.9].bytes < layers[0].bytes / 2
