@@ -51,6 +51,12 @@ class Allocator:
         self._makes = {site: units for units in survey.removals for site in units.producers}
         self._tables = {site: self._table(site) for site in network.sites}
 
+    @property
+    def unpruned_seconds(self) -> float:
+        """With nothing more pruned, and each layer in its faster number type."""
+        layers = sum(table.seconds[0, 0][table.harms[0, 0] == 0].min() for table in self._tables.values())
+        return float(layers + sum(self._unit_seconds(units)[0] for units in self._survey.removals))
+
     def within(self, harm: float, remaining: float, least_seconds: float = 0.0) -> Allocation:
         """`remaining` is the share of the harm of pruning that refitting and distilling are expected to leave."""
         low, high = -12.0, 14.0  # the logarithm of what a second is worth in harm

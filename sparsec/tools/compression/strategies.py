@@ -19,7 +19,8 @@ _MOST_ROUNDS, _MOST_REFITS = 7, 10
 _ROUND_OVER_OVERHEAD = 3.5  # so that most of a round's time is spent distilling
 _HEALING = 0.9  # what one more round of distilling leaves of the divergence
 _GROWTH = 0.75  # a round's aim over the next one's
-_BOLDEST_STEP = 0.6  # a later round's time over that of the one before
+# A round's time over that of the model that it surveyed. The survey harms one layer at a time, and cannot see further.
+_BOLDEST_FIRST_STEP, _BOLDEST_STEP = 0.25, 0.6
 _TOO_FAR = 1.35  # times the divergence that was aimed at
 _ALIKE = 0.02  # of two models' times
 
@@ -30,17 +31,18 @@ def refit_from_the_original(search: Search) -> None:
     batches, few = search.sample(dense, 1.5), search.sample(dense, min(6 / len(dense.sites), 1))
     allocator = search.allocator(dense, batches, probed(dense, search.outputs, few, clock.check))
     remaining, boldness, tried, took = 0.6, 0.8, list[Allocation](), 0.0
+    least = _BOLDEST_FIRST_STEP * allocator.unpruned_seconds
     while len(tried) < _MOST_REFITS and boldness > 1e-4:
         if clock.left < took:
             raise OutOfTime
-        allocation = allocator.within(boldness * search.steering.limit, remaining)
+        allocation = allocator.within(boldness * search.steering.limit, remaining, least)
         if search.best and search.best.seconds <= (1 + _ALIKE) * allocation.seconds:
             return
         if any(abs(allocation.seconds / other.seconds - 1) < _ALIKE for other in tried):
             boldness *= 0.85
             continue
         tried.append(allocation)
-        start = clock.spent
+        start, least = clock.spent, min(least, _BOLDEST_STEP * allocation.seconds)
         verdict = search.attempt("refitted", search.refitted(dense, allocation, batches), allocation)
         remaining = _share_done(verdict.divergence, allocation, remaining)
         boldness, took = 1.0 if search.attempts[-1].accepted else 0.8 * boldness, clock.spent - start
@@ -95,9 +97,10 @@ class Gradual:
         rounds = int(np.clip(round((clock.seconds - start) / cost), 1, most_rounds))
         aim = self._caution * search.steering.limit * _GROWTH ** max(rounds - 1.6, 0 if base.allocation else 0.5)
         stage, room = base, aim - _HEALING * base.divergence
-        for _ in range(2):  # a refit is cheap beside distilling a model that is far off
+        least = _BOLDEST_STEP * base.seconds if base.allocation else _BOLDEST_FIRST_STEP * allocator.unpruned_seconds
+        for _ in range(3):  # a refit is cheap beside distilling a model that is far off
             began, remaining = clock.spent, self._left_by_refitting * self._left_by_distilling
-            allocation = allocator.within(room, remaining, _BOLDEST_STEP * base.seconds if base.allocation else 0)
+            allocation = allocator.within(room, remaining, least)
             if allocation.seconds > (1 - _ALIKE) * base.seconds:
                 return base, rounds
             if abs(allocation.seconds / stage.seconds - 1) < _ALIKE:
@@ -108,10 +111,8 @@ class Gradual:
             self._left_by_refitting = _share_done(added, allocation, self._left_by_refitting)
             self._overhead = self._overhead or clock.spent - start
             expected = _HEALING * base.divergence + self._left_by_distilling * added
-            too_far = (
-                expected > min(_TOO_FAR * search.steering.limit, 2 * aim) or expected > 1.1 * aim * (rounds == 1) > 0
-            )
-            if not (too_far or expected < 0.6 * aim) or clock.left < (2 if too_far else 8) * (clock.spent - began):
+            too_far = expected > min(_TOO_FAR * search.steering.limit, (2 if rounds > 1 else 1.1) * aim)
+            if not (too_far or expected < 0.6 * aim) or clock.left < (4 if too_far else 10) * (clock.spent - began):
                 break
         return stage, rounds
 
