@@ -82,7 +82,7 @@ def compress(
     if files:
         given = read_data(source, files, os.fspath(preprocessor) if preprocessor else None, labels is not None)
     examples, usual = gather(source, given, None if labels is None else read_labels(labels), singly=bool(files))
-    dense = prepare(source)
+    dense = prepare(source, usual)
     judge = Judge(source, dense.sites, usual, agreement)
     if evaluate:
         judge.score_by(evaluate)

@@ -15,9 +15,10 @@ from sparsec.frontend.onnx.source import Source
 from sparsec.tools.pruning.grids import Grid
 from sparsec.tools.pruning.sites import Site, attributes_of, find_sites
 from sparsec.tools.pruning.tracing import stored
+from sparsec.tools.pruning.walk import Piece
 from sparsec.tools.pruning.weights import find_weights
 from sparsec.tools.pruning.writing import whole_model, without_constants
-from sparsec.verify.reference import PORTABLE_IR_VERSION
+from sparsec.verify.reference import PORTABLE_IR_VERSION, Feeds
 
 _QUANTISING_OPSET = 13  # the first with a scale for each output
 _PORTABLE_OPSET = 22  # the last of that IR version
@@ -45,10 +46,11 @@ class Network:
         )
 
 
-def prepare(source: Source) -> Network:
+def prepare(source: Source, feeds: Feeds | None = None) -> Network:
     if 0 < source.opsets.get("", 0) < _QUANTISING_OPSET:
         with suppress(RuntimeError, ValueError, onnx.version_converter.ConvertError):  # then it is only pruned
-            upgraded = onnx.version_converter.convert_version(whole_model(source), _QUANTISING_OPSET)
+            plain = _with_plain_softmaxes(source, feeds) if feeds else source
+            upgraded = onnx.version_converter.convert_version(whole_model(plain), _QUANTISING_OPSET)
             source = replace(read_model(upgraded), label=source.label)
     source = _untied(_folded(replace(source, original=_bare_header(source))))
     weights = [weight for weight in find_weights(source) if weight.protection in _ONLY_SENSITIVE]
@@ -77,6 +79,18 @@ def without_unused(source: Source) -> Source:
             needed.update(names_read(node))
     constants = {name: value for name, value in source.constants.items() if name in needed}
     return replace(source, nodes=tuple(nodes[::-1]), constants=constants)
+
+
+def _with_plain_softmaxes(source: Source, feeds: Feeds) -> Source:
+    """Those along the last axis say so. onnx's converter would flatten around them, which hides attention."""
+    old = {node.output[0]: node for node in source.nodes if node.op_type in ("Softmax", "LogSoftmax")}
+    values = Piece(source, feeds, old).run(feeds) if old else {}
+    new = {
+        name: onnx.helper.make_node(node.op_type, node.input, node.output, node.name, axis=-1)
+        for name, node in old.items()
+        if attributes_of(node).get("axis", 1) == values[name].ndim - 1
+    }
+    return replace(source, nodes=tuple(new.get(node.output[0], node) for node in source.nodes))
 
 
 def _bare_header(source: Source) -> onnx.ModelProto:

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from sparsec.frontend.onnx.read import read_model
+from sparsec.tools.compression.network import prepare
 from sparsec.tools.compression.units import find_units, without_units
 from sparsec.tools.pruning.writing import whole_model
 from tests.compressible import convolutional, correlated, network_of, perceptron, pictures, texts, transformer
@@ -41,3 +43,13 @@ def test_features_that_a_norm_mixes_stay():
     g = Graph()
     model = g.model(g.linear(g.layer_norm(g.linear(g.input("x", ["batch", 32]), 32, 64, 0), 64), 64, 32, 0))
     assert not find_units(network_of(model), {"x": g.random(2, 32)})
+
+
+def test_an_old_opset_keeps_its_heads():
+    g = Graph(opset=11)
+    model = g.model(self_attention(g, g.input("x", ["batch", 5, 32]), 4, 8, sparsity=0))
+    next(node for node in model.graph.node if node.op_type == "Softmax").attribute[0].i = 3
+    feeds = {"x": g.random(2, 5, 32)}
+    network = prepare(read_model(model), feeds)
+    assert network.source.opsets[""] == 13
+    assert [units.kind for units in find_units(network, feeds)] == ["heads"]

@@ -22,9 +22,12 @@ from sparsec.verify.reference import Feeds
 
 _STEP_SIZE = 384  # tokens, or their like
 _MOST_STEPS, _MOST_EPOCHS = 4000, 40  # in one round
-_RATE, _MOST_RATE = 0.03, 0.012  # beside a weight's RMS; the first is multiplied by the relative error of the states
+_RATE, _MOST_RATE = 0.025, 0.008  # beside a weight's RMS; the first is multiplied by the relative error of the states
 _WARMING = 0.08
-_STATES = 1.0  # the weight of the inner states in the loss, beside that of the outputs
+# The weight of the outputs in the loss, beside that of the inner states. A class's gradient is mostly noise.
+_OUTPUTS, _CLASSES = 0.3, 0.05
+_TOO_HOT, _COOLING, _PATIENCE = 1.15, 0.6, 6  # the states' error over its first value; a factor of the rate; steps
+_COLDEST = 0.02
 _CHECKED_SIZE = 3000
 
 
@@ -98,19 +101,24 @@ class Teacher:
         before, states = self._checked(student)
         checking = time.monotonic() - (end - seconds)
         start, end = time.monotonic(), end - checking
-        rate = self._boldness * min(_RATE * math.sqrt(max(states, before)), _MOST_RATE)
+        rate = min(_RATE * math.sqrt(max(states, before)), _MOST_RATE)
         most, seen, took = min(_MOST_STEPS * _STEP_SIZE, _MOST_EPOCHS * self._epoch), 0, 0.0
-        scales = torch.tensor([before, states], device=self.device) + 1e-9
+        weight = _CLASSES if any(each.kind == "classes" for each in self._outputs) else _OUTPUTS
+        weights = torch.tensor([weight / (before + 1e-9), 1 / (states + 1e-9)], device=self.device)
+        errors: list[float] = []
         while (now := time.monotonic()) + took < end and seen < most:
             done, size = max((now - start) / (end - start), seen / most), 0
             progress.report("distilling", round(100 * done), 100)
             while size < _STEP_SIZE * 0.7:
                 feeds, own = next(self._batches)
                 losses = self._losses(student, feeds)
-                (losses[0] / scales[0] + _STATES * losses[1] / scales[1]).backward()
-                scales = torch.lerp(scales, losses.detach().nan_to_num(0, 0, 0) + 1e-9, 0.02)
+                (losses @ weights).backward()
                 size += own
-            student.step(rate * min((done + 0.01) / _WARMING, (1 - done) / (1 - _WARMING)))
+            errors.append(losses[1].item())
+            warmth = min((done + 0.01) / _WARMING, len(errors) / (3 * _PATIENCE))
+            student.step(self._boldness * rate * min(warmth, (1 - done) / (1 - _WARMING)))
+            if not len(errors) % _PATIENCE and np.median(errors[-_PATIENCE:]) > _TOO_HOT * max(errors[:_PATIENCE]):
+                self._boldness = max(self._boldness * _COOLING, _COLDEST)
             seen, took = seen + size, time.monotonic() - now
         if seen and self._checked(student)[0] < before:
             return student.network()
