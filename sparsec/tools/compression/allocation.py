@@ -65,7 +65,26 @@ class Allocator:
             seconds, pruning, rounding = self._totals(*self._solve(10**middle, remaining))
             fits = remaining * pruning + rounding <= harm and seconds >= least_seconds
             low, high = (middle, high) if fits else (low, middle)
-        return self._allocation(*self._solve(10**low, remaining))
+        rungs, options = self._solve(10**low, remaining)
+        for _ in options:  # a price only finds the corners of the trade, which may leave much of the harm unspent
+            seconds, pruning, rounding = self._totals(rungs, options)
+            spare = harm - remaining * pruning - rounding, seconds - least_seconds
+            moves = {site: self._best_move(site, rungs, now, remaining, *spare) for site, now in options.items()}
+            site = max(moves, key=lambda site: moves[site][0])
+            if not moves[site][0]:
+                break
+            options[site] = moves[site][1]
+        return self._allocation(rungs, options)
+
+    def _best_move(
+        self, site: Site, rungs: Mapping[Units, int], now: int, remaining: float, harm: float, seconds: float
+    ) -> tuple[float, int]:
+        """Of the options that add at most this harm and save at most this time: the best ratio of those, and which."""
+        table, place = self._tables[site], self._place(site, rungs)
+        harms = remaining * table.harms[place] + table.rounding
+        added, saved = harms - harms[now], table.seconds[place][now] - table.seconds[place]
+        ratios = np.where((added > 0) & (added <= harm) & (saved > 0) & (saved <= seconds), saved / (added + 1e-30), 0)
+        return float(ratios.max()), int(ratios.argmax())
 
     def _solve(self, price: float, remaining: float) -> tuple[dict[Units, int], dict[Site, int]]:
         costs = {site: price * t.seconds + remaining * t.harms + t.rounding for site, t in self._tables.items()}
