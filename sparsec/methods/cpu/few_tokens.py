@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from tvm import relax, tirx
@@ -21,6 +21,8 @@ from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import tokens_of
+from sparsec.schedules.cpu.few_tokens import paths
+from sparsec.schedules.cpu.few_tokens.lanes import expansion_table
 from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK, named_arrays, row_chain, row_layer
 from sparsec.schedules.cpu.few_tokens.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
 from sparsec.sparsity.pattern import Pattern
@@ -34,6 +36,7 @@ _RECTIFIED_DENSITIES = (0.9, 0.5, 0.1)  # what a ReLU lets through is known only
 
 class RowMethod(CountedMethod):
     layout = "rows"
+    path: ClassVar[Any]  # its routines, as a `MakePath`
 
     def in_reserve(self, site: Site, format: Any) -> bool:
         return site.tokens >= _MANY_TOKENS
@@ -54,12 +57,17 @@ class RowMethod(CountedMethod):
 
     def call(self, layer: Linear, format: RowFormat, tokens: range) -> Call:
         """The kernel, and its arguments between the layer's tensors and the token count."""
-        arrays = named_arrays(format, format.pack(layer.weight), layer.stored)
-        kernel, constants = row_layer(format, arrays, layer.weight.shape, layer.epilogue, self.cpu, tokens)
+        arrays = self.arrays(layer, format)
+        kernel, constants = row_layer(self.path, format, arrays, layer.weight.shape, layer.epilogue, self.cpu, tokens)
         return kernel, [*map(ir.constant, constants), len(arrays["cuts"]) - 1]
+
+    def arrays(self, layer: Linear, format: Any) -> dict[str, np.ndarray]:
+        """All that its routines read."""
+        return named_arrays(format, format.pack(layer.weight), layer.stored)
 
 
 class DenseRows(RowMethod):
+    path = staticmethod(paths.column_path)
     expands = False
 
     def formats(self, threads: int) -> list[RowFormat]:
@@ -89,8 +97,13 @@ class BitmaskRows(DenseRows):
     def formats(self, threads: int) -> list[RowFormat]:
         return [BitmaskColumns(threads=threads, guided=self.cpu.lanes < 16)]
 
+    def arrays(self, layer: Linear, format: BitmaskColumns) -> dict[str, np.ndarray]:
+        return super().arrays(layer, format) | ({"table": expansion_table()} if format.guided else {})
+
 
 class CscRows(RowMethod):
+    path = staticmethod(paths.csc_path)
+
     def formats(self, threads: int) -> list[RowFormat]:
         return [Csc(threads=threads, height=height) for height in (1, 4, 8, 16)]
 
@@ -104,6 +117,8 @@ class CscRows(RowMethod):
 
 
 class SellRows(RowMethod):
+    path = staticmethod(paths.sell_path)
+
     def formats(self, threads: int) -> list[RowFormat]:
         return [FewTokenSell(threads=threads)]
 
@@ -119,6 +134,8 @@ class SellRows(RowMethod):
 
 
 class SwitchedRows(RowMethod):
+    path = staticmethod(paths.switched_path)
+
     def formats(self, threads: int) -> list[RowFormat]:
         return [CscOrSell(threads=threads)]
 

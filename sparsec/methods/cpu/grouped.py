@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from sparsec.costs.cost_model import Work
 from sparsec.formats.few_tokens.grouped import Coding, Grouped, GroupedDense
-from sparsec.formats.few_tokens.windows import SLAB, GroupedWindows
+from sparsec.formats.few_tokens.windows import SLAB, STEP_BYTES, GroupedWindows
 from sparsec.methods.cpu.few_tokens import RowMethod, edges
 from sparsec.offers import Offer
 from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK
-from sparsec.schedules.cpu.few_tokens.paths import is_widened
+from sparsec.schedules.cpu.few_tokens.paths import grouped_path, is_widened
 from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.sparsity.quantised import QuantisedMatrix
 
@@ -27,11 +27,10 @@ _SCALING = 3.0  # a vector of one span's sums
 
 
 class GroupedRows(RowMethod):
+    path = staticmethod(grouped_path)
+
     def takes(self, site: Site) -> bool:
         return site.is_linear and isinstance(site.layer.weight, QuantisedMatrix)
-
-    def formats(self, threads: int) -> list[Grouped]:
-        return []
 
     def candidates(self, site: Site) -> list[Grouped]:
         weight = site.layer.weight
@@ -60,8 +59,8 @@ class GroupedRows(RowMethod):
         if is_widened(format, tokens):
             return counts | {"staged_vector": 2 * blocks * values / lanes, "staged_multiply": tokens * values / lanes}
         alone = tokens if tokens < 4 or coding.digits > 2 else tokens / 4
-        if isinstance(format, GroupedWindows):
-            products = format.steps * (alone * _STEP + digits * _STEP_DIGIT) * SLAB / 2 / min(lanes, 8)
+        if not format.is_dense:
+            products = values / STEP_BYTES * (alone * _STEP + digits * _STEP_DIGIT) * SLAB / 2 / min(lanes, 8)
         else:
             each = digits * _DOT.get(dot_for(self.cpu).name, _SLOW_DOT) + alone * _UNPACKING
             products = values * coding.bits / 16 / lanes * each
@@ -70,16 +69,14 @@ class GroupedRows(RowMethod):
 
 def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:
     """Whoever quantised a model wants it small. So what is larger or slower than its dense form must be asked for."""
-    dense = next(offer for offer in offers if isinstance(offer.format, GroupedDense))
-    smallest = min(offer.bytes for offer in offers if isinstance(offer.format, Grouped) and not offer.refusal)
+    own = [offer for offer in offers if isinstance(offer.method, GroupedRows)]
+    dense = next(offer for offer in own if offer.is_dense)
+    smallest = min(offer.bytes for offer in own if not offer.refusal)
 
     def is_worse(offer: Offer) -> bool:
         """fp32 values must also be smaller than any format that keeps the levels."""
         largest = dense.bytes if offer is dense else _MOST_BYTES * dense.bytes
-        largest = largest if isinstance(offer.format, Grouped) else min(largest, smallest)
+        largest = largest if offer in own else min(largest, smallest)
         return offer.bytes > largest or offer.seconds > dense.seconds or offer.other_seconds > dense.other_seconds
 
-    return [
-        replace(offer, reserve=is_worse(offer) or (offer.reserve and not isinstance(offer.format, Grouped)))
-        for offer in offers
-    ]
+    return [replace(offer, reserve=is_worse(offer) or (offer.reserve and offer not in own)) for offer in offers]

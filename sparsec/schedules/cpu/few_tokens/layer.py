@@ -11,13 +11,11 @@ from tvm import tirx
 from sparsec.epilogues import Step
 from sparsec.epilogues.step import step_constants
 from sparsec.formats.few_tokens.base import RowFormat
-from sparsec.formats.few_tokens.columns import BitmaskColumns
 from sparsec.formats.format import Arrays
 from sparsec.formats.narrow import narrowed
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens.epilogue import RowEpilogue
-from sparsec.schedules.cpu.few_tokens.lanes import expansion_table
-from sparsec.schedules.cpu.few_tokens.paths import SWITCH_DENSITY, WIDE, Path, paths_of
+from sparsec.schedules.cpu.few_tokens.paths import SWITCH_DENSITY, WIDE, MakePath, Path, paths_of
 from sparsec.schedules.tir import (
     Expr,
     either,
@@ -37,15 +35,15 @@ TOKEN_BLOCK = 192  # tokens that share one reading of the weights
 
 
 def named_arrays(format: RowFormat, packed: Arrays, stored: str) -> dict[str, np.ndarray]:
-    """All that the format's routines read, with the values in the type that stores them."""
-    arrays = {
+    """With the values in the type that stores them."""
+    return {
         name: narrowed(array, stored) if name.endswith("values") else array
         for name, array in zip(format.array_names, packed, strict=True)
     }
-    return arrays | {"table": expansion_table()} if isinstance(format, BitmaskColumns) and format.guided else arrays
 
 
 def row_layer(
+    path: MakePath,
     format: RowFormat,
     arrays: Mapping[str, np.ndarray],
     shape: tuple[int, int],
@@ -57,7 +55,7 @@ def row_layer(
     dtypes = {name: str(array.dtype) for name, array in arrays.items()}
     skip = "values" in arrays and _all_finite(arrays["values"])  # zero times a NaN weight is NaN
     key = repr((format, dtypes, shape, [step.key for step in epilogue], cpu, tokens, skip))
-    recipe = _Recipe(key, format, dtypes, shape, epilogue, cpu, paths_of(format, dtypes, cpu, tokens, skip))
+    recipe = _Recipe(key, format, dtypes, shape, epilogue, cpu, paths_of(path, format, dtypes, cpu, tokens, skip))
     return _kernel(recipe), [*step_constants(epilogue), *arrays.values()]
 
 

@@ -1,14 +1,14 @@
 """The variants of a few-token kernel, and when each one runs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any, TypeAlias
 
 from tvm import tirx
 
 from sparsec.formats.few_tokens.base import RowFormat
 from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
-from sparsec.formats.few_tokens.gathered import CscOrSell, FewTokenSell
 from sparsec.formats.few_tokens.grouped import Grouped, GroupedDense
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens import columns, expanded, gathered
@@ -21,6 +21,7 @@ MOST_LISTED_TOKENS = 4
 SWITCH_DENSITY = 0.3  # of the inputs; CSC costs more for each weight than gathering does
 NARROW, WIDE = 4, 16  # tokens that sliced ELL takes at a time
 
+_MANY = max(MOST_LISTED_TOKENS, NARROW) + 1  # all counts from here on share a path
 _COLUMN_READERS: Mapping[type[RowFormat], columns.Column] = {
     DenseColumns: columns.DenseColumn,
     BitmaskColumns: columns.BitmaskColumn,
@@ -37,6 +38,10 @@ class Path:
     sparse: "Path | None" = None  # taken instead when few of the inputs that it lists are non-zero
 
 
+# The path for a format, its arrays' types, so many tokens, and whether inputs that are zero may be skipped.
+MakePath: TypeAlias = Callable[[Any, Mapping[str, str], Cpu, int, bool], Path]
+
+
 def column_reader(format: RowFormat) -> expanded.Reader:
     return partial(GroupedColumn, format) if isinstance(format, GroupedDense) else _COLUMN_READERS[type(format)]
 
@@ -46,56 +51,51 @@ def is_widened(format: Grouped, tokens: int) -> bool:
     return format.is_dense and format.coding.digits > 1 and tokens > MOST_LISTED_TOKENS
 
 
-def paths_of(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: range, skip: bool) -> list[Path]:
+def paths_of(
+    make: MakePath, format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: range, skip: bool
+) -> list[Path]:
     """Those that these token counts need, in order."""
-    paths = []
-    for most, make in _makers(format, tuple(dtypes.items()), cpu, skip).items():
-        if most is None or most >= tokens[0]:
-            paths.append(make())
-        if most is not None and most >= tokens[-1]:
-            break
+    arrays = tuple(dtypes.items())
+    paths = [_made(make, format, arrays, cpu, min(max(tokens[0], 1), _MANY), skip)]
+    while (most := paths[-1].most_tokens) is not None and most < tokens[-1]:
+        paths.append(_made(make, format, arrays, cpu, most + 1, skip))
     return paths
 
 
 @cache
-def _makers(
-    format: RowFormat, arrays: tuple[tuple[str, str], ...], cpu: Cpu, skip: bool
-) -> dict[int | None, Callable[[], Path]]:
-    dtypes = dict(arrays)
+def _made(
+    make: MakePath, format: RowFormat, arrays: tuple[tuple[str, str], ...], cpu: Cpu, tokens: int, skip: bool
+) -> Path:
+    return make(format, dict(arrays), cpu, tokens, skip)
 
-    def scattered(height: int, prefix: str) -> Path:
-        return Path(None, columns.list_columns(1, skip), columns.scatter_columns(dtypes, cpu, height, prefix))
 
-    def one() -> Path:
-        sparse = scattered(1, "csc_") if isinstance(format, CscOrSell) else None
-        return Path(1, gathered.interleave(1), gathered.gather_one(dtypes, cpu), sparse)
-
-    def many(most: int | None, width: int) -> Callable[[], Path]:
-        return cache(lambda: Path(most, gathered.interleave(width), gathered.gather_many(dtypes, cpu, width)))
-
-    def widened(key: object) -> Path:
-        return Path(None, None, expanded.multiply_expanded(column_reader(format), key, dtypes, cpu, format.tallest))
-
-    def rounded(own: Grouped, most: int | None) -> Path:
-        multiply = multiply_dense if own.is_dense else multiply_windows
-        return Path(most, round_inputs(own.coding, cpu), multiply_tiles(own, dtypes, cpu, multiply, most is None))
-
-    if isinstance(format, Grouped):
-        most = MOST_LISTED_TOKENS if is_widened(format, MOST_LISTED_TOKENS + 1) else None
-        integer = {most: cache(partial(rounded, format, most))}
-        return {**integer, None: cache(partial(widened, format.coding))} if most else {**integer}
-    if isinstance(format, Csc):
-        return {None: cache(lambda: scattered(format.height, ""))}
-    if isinstance(format, FewTokenSell):
-        return {1: cache(one), NARROW: many(NARROW, NARROW), None: many(None, WIDE)}
-
+def column_path(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool) -> Path:
     reader = _COLUMN_READERS[type(format)]
+    if tokens > MOST_LISTED_TOKENS:
+        return Path(None, None, expanded.multiply_expanded(reader, reader.__name__, dtypes, cpu, format.tallest))
+    return Path(tokens, columns.list_columns(tokens, skip), columns.add_columns(reader, dtypes, cpu, tokens))
 
-    def listed(count: int) -> Callable[[], Path]:
-        return cache(
-            lambda: Path(count, columns.list_columns(count, skip), columns.add_columns(reader, dtypes, cpu, count))
-        )
 
-    makers: dict[int | None, Callable[[], Path]] = {n: listed(n) for n in range(1, MOST_LISTED_TOKENS + 1)}
-    makers[None] = cache(partial(widened, reader.__name__))
-    return makers
+def csc_path(format: Csc, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool, prefix: str = "") -> Path:
+    return Path(None, columns.list_columns(1, skip), columns.scatter_columns(dtypes, cpu, format.height, prefix))
+
+
+def sell_path(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool) -> Path:
+    if tokens == 1:
+        return Path(1, gathered.interleave(1), gathered.gather_one(dtypes, cpu))
+    most, width = (NARROW, NARROW) if tokens <= NARROW else (None, WIDE)
+    return Path(most, gathered.interleave(width), gathered.gather_many(dtypes, cpu, width))
+
+
+def switched_path(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool) -> Path:
+    sparse = csc_path(Csc(), dtypes, cpu, tokens, skip, "csc_") if tokens == 1 else None
+    return replace(sell_path(format, dtypes, cpu, tokens, skip), sparse=sparse)
+
+
+def grouped_path(format: Grouped, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool) -> Path:
+    if is_widened(format, tokens):
+        reader = column_reader(format)
+        return Path(None, None, expanded.multiply_expanded(reader, format.coding, dtypes, cpu, format.tallest))
+    most = MOST_LISTED_TOKENS if is_widened(format, _MANY) else None
+    multiply = multiply_dense if format.is_dense else multiply_windows
+    return Path(most, round_inputs(format.coding, cpu), multiply_tiles(format, dtypes, cpu, multiply, most is None))
