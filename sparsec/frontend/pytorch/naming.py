@@ -13,7 +13,7 @@ from sparsec.frontend.onnx.context import LIMIT_KEY
 from sparsec.frontend.pytorch.call import Call, as_array
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_WRAPPER = re.compile(r"^/model[./]")  # Flat's attribute
+_WRAPPER = re.compile(r"^/model(/model\.(?=\d)|[./])")  # Flat's attribute, which a Sequential's children repeat
 
 
 def name_parts(call: Call, path: Path) -> None:
