@@ -1,7 +1,9 @@
 """Activations. Those that are missing here come from their ONNX function bodies."""
 
+from functools import reduce
+
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.registry import operator
@@ -58,7 +60,14 @@ def softplus(node: Node) -> Value:
     """max(x, 0) + log(1 + exp(-|x|)) cannot overflow."""
     graph, x = node.graph, node.value(0)
     small = graph.apply("exp", graph.apply("negative", graph.apply("abs", x)))
-    return graph.apply("add", graph.apply("nn.relu", x), node.convert("Log1p", small))
+    logarithm = graph.map("log1p", _small_log1p, small) if node.dtype(0) == "float32" else node.convert("Log1p", small)
+    return graph.apply("add", graph.apply("nn.relu", x), logarithm)
+
+
+def _small_log1p(x: tirx.Expr) -> tirx.Expr:
+    """2 atanh(x / (2 + x)), as a series that vectorises. From 0 to 1 it is exact in fp32."""
+    ratio = x / (x + 2.0)
+    return ratio * reduce(lambda total, odd: total * (ratio * ratio) + 2 / odd, range(11, 0, -2), 2 / 13)
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")

@@ -136,7 +136,8 @@ def _moments(graph: Graph, tensor: relax.Expr, axes: Sequence[int]) -> tuple[rel
 
 
 def _standardise(graph: Graph, tensor: relax.Expr, axes: Sequence[int], epsilon: float) -> Value:
-    return _centre(graph, tensor, *_moments(graph, tensor, axes), epsilon)
+    unread = graph.emit(relax.op.ones([tensor.ty.shape.values[axis] for axis in axes], dtype_of(tensor)))
+    return graph.emit(relax.op.nn.layer_norm(tensor, unread, unread, list(axes), epsilon, center=False, scale=False))
 
 
 def _centre(graph: Graph, value: Value, mean: Value, variance: Value, epsilon: float) -> Value:

@@ -42,7 +42,7 @@ def softmax(logarithm: bool, lanes: int) -> tirx.PrimFunc:
             source, target = x + row * width, y + row * width
             top = fold("max", width, lanes, source.load)
             with tir.loop(width) as at:
-                power = functions.exp(tir.let(source[at] - top))
+                power = functions.exp2_of_negative(tir.let((source[at] - top) * functions.LOG2_E))
                 target[at] = tirx.Select(tirx.EQ(source[at], top), tir.splat(0.0, 1), power) if logarithm else power
             mass = fold("sum", width, lanes, target.load)
             factor = tir.let(_log_of_sum(source, width, top, mass, lanes) if logarithm else 1.0 / mass)
