@@ -64,6 +64,12 @@ class DensePanels(_Tiled):
     def formats(self, threads: int) -> list[Dense]:
         return [Dense(height=4 if self.cpu.registers == 16 else 6, tile=self.tile(6))]
 
+    def candidates(self, site: Site) -> list[Dense]:
+        """Two or four vectors of tokens are taken two at a time, and four rows of those are too few sums."""
+        (usual,) = self.formats(site.threads)
+        in_pairs = site.varies == "fixed" and math.ceil(site.tokens / self.cpu.lanes) in (2, 4)
+        return [replace(usual, height=6) if in_pairs else usual]
+
     def walk(self, format: Dense, pattern: Pattern, vectors: int) -> Walk:
         size, passes = format.values(pattern), pattern.rows * math.ceil(pattern.columns / format.tile)
         height = max(min(format.height, pattern.rows), 1)
