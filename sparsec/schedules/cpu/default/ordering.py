@@ -1,13 +1,14 @@
 """Kernels that walk the middle axis of [outer, length, inner] in order: running sums and sorting."""
 
 import math
+import operator
 from functools import cache
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from sparsec.schedules import tir
-from sparsec.schedules.cpu.default.evaluate import decode, encode, storage_type
+from sparsec.schedules.cpu.default.evaluate import decode, encode, hold, storage_type
 from sparsec.schedules.cpu.default.work import spread, unravel
 from sparsec.schedules.tir import Expr, Index
 
@@ -22,22 +23,36 @@ def scan(product: bool, exclusive: bool, source: str, dtype: str) -> tirx.PrimFu
         x = f.pointer("x", storage_type(source))
         outer, length, inner = f.integer("outer"), f.integer("length"), f.integer("inner")
         y = f.pointer("y", storage_type(dtype))
-        with spread(outer, outer * length * inner) as slab, tir.loop(length) as step:
-            row = tir.let((slab * length + step) * inner)
+        neutral, combine = tirx.const(int(product), dtype), operator.mul if product else operator.add
 
-            def element(at: Expr) -> Expr:
-                return decode(x[at], source).astype(dtype)
+        def element(at: Expr) -> Expr:
+            return decode(x[at], source).astype(dtype)
 
-            def start() -> None:
-                with tir.loop(row, row + inner) as at:
-                    y[at] = encode(tirx.const(int(product), dtype) if exclusive else element(at), dtype)
+        def along_a_row(slab: Expr) -> None:
+            """The total stays in a register, so that no step waits for the store before it."""
+            total = tir.Register(neutral)
+            with tir.loop(slab * length, (slab + 1) * length) as at:
+                before = hold(total.get())
+                total.set(combine(before, element(at)))
+                y[at] = encode(before if exclusive else total.get(), dtype)
 
-            def extend() -> None:
-                with tir.loop(row, row + inner) as at:
-                    total, term = decode(y[at - inner], dtype), element(at - inner if exclusive else at)
-                    y[at] = encode(total * term if product else total + term, dtype)
+        def row_by_row(slab: Expr) -> None:
+            with tir.loop(length) as step:
+                row = tir.let((slab * length + step) * inner)
 
-            tir.either(step > 0, extend, start)
+                def start() -> None:
+                    with tir.loop(row, row + inner) as at:
+                        y[at] = encode(neutral if exclusive else element(at), dtype)
+
+                def extend() -> None:
+                    with tir.loop(row, row + inner) as at:
+                        term = element(at - inner if exclusive else at)
+                        y[at] = encode(combine(decode(y[at - inner], dtype), term), dtype)
+
+                tir.either(step > 0, extend, start)
+
+        with spread(outer, outer * length * inner) as slab:
+            tir.either(tirx.EQ(inner, tir.index(1)), lambda: along_a_row(slab), lambda: row_by_row(slab))
     return f.built
 
 
