@@ -77,7 +77,14 @@ def test_it_reports_progress_and_writes_each_stage(tmp_path):
     with progress.listening(lambda stage, done, total: stages.append(stage)):
         module = sparsec.compile(small_model(), verify=False, dump_ir=tmp_path)
     assert list(dict.fromkeys(stages))[:4] == ["reading", "importing", "planning", "lowering"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-imported.py", "1-planning", "2-lowering", "3-code"]
+    written = sorted(path.name for path in tmp_path.iterdir())
+    assert written == [
+        "0-imported.py",
+        "1-planning",
+        "2-lowering",
+        "3-code",
+        "general-1",
+    ]  # for a batch that broadcasts
     assert "sparsec_main" in (tmp_path / "3-code/host.py").read_text()
     for kernel in module.time_kernels(small_feed()):
         assert f"{kernel.symbol}:" in (tmp_path / f"3-code/{kernel.symbol}.s").read_text()

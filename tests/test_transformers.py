@@ -24,7 +24,7 @@ def test_one_module_serves_every_shape(threads):
 @pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (4, 32), (4, 16)])
 def test_the_tiles_of_other_instruction_sets(monkeypatch, lanes, registers):
     cpu = replace(hardware.host_cpu(), lanes=lanes, registers=registers)
-    monkeypatch.setattr(hardware, "host_cpu", lambda: cpu)
+    monkeypatch.setattr(hardware, "host_cpu", lambda precision=32: cpu)
     assert_matches_onnxruntime(encoder(layers=1, size=16), *(sentences(*shape) for shape in SHAPES), format="sell")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sparsec
-from sparsec import compiler, ir
+from sparsec import compiler, hardware, ir
 from sparsec.errors import SparsecWarning
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Tiling
@@ -71,7 +71,7 @@ def test_every_kind_of_tile(lanes, window, attributes, tile, tree):
 def test_the_cost_model_takes_it_only_when_it_is_allowed_and_verification_states_the_error():
     model, feed = block()
     with pytest.warns(SparsecWarning, match="precision=16 changes the outputs"):
-        module = sparsec.compile(model, precision=16)
+        module = sparsec.compile(model, precision=16, arch=hardware.host_cpu().arch)  # not one core's own prices
     assert module.layers[0].format == "csf-q15"  # the gain of the 1×1 layer depends on the processor
     assert error_of(module.run(None, feed)[0], model, feed) < 3e-3
     assert [layer.format for layer in compiler.plan(model, Options()).layers] == ["csf"] * 2
