@@ -26,7 +26,8 @@ def modules(monkeypatch):
     runs, run = {}, sparsec.Module.run
 
     def counting(module, *arguments):
-        runs[module] = runs.get(module, 0) + 1
+        known = next((each for each in runs if each._stored is module._stored), module)  # verifying runs a copy
+        runs[known] = runs.get(known, 0) + 1
         return run(module, *arguments)
 
     monkeypatch.setattr(sparsec.Module, "run", counting)
