@@ -11,7 +11,7 @@ import numpy as np
 from sparsec.tools.compression.judge import Judge, Verdict
 
 _RATES = np.geomspace(1e-3, 1e4, 400)
-_USUAL_RATE, _RATE_SPREAD = 0.15, 1.0  # of a task's loss to the divergence, and of its logarithm
+_USUAL_RATE, _RATE_SPREAD = 0.16, 0.7  # of a task's loss to the divergence, and of its logarithm
 _TOP_CHOICE_RATE = 0.3  # of changed top choices to the root of the divergence
 _MISFIT = 0.25  # of the rule itself
 _MARGIN_ERRORS, _MOST_MARGIN = 2.0, 0.25  # standard errors; a share of the loss that is allowed
@@ -57,6 +57,7 @@ class Steering:
             expected = np.minimum(_RATES * verdict.divergence**self._power, 1)
             flips = _TOP_CHOICE_RATE * math.sqrt(verdict.divergence) * (1 if self._choices else 0.2)
             variance = (expected if self._counts_flips else flips) / self._count + (_MISFIT * expected) ** 2 + 1e-12
+            variance *= math.sqrt(len(self._verdicts))  # the same examples score them all, so their luck is shared
             if self._usual == 1:  # the score is itself the divergence
                 variance = (0.05 * expected) ** 2 + 1e-18
             log_odds -= 0.5 * ((min(verdict.loss, 1) - expected) ** 2 / variance + np.log(variance))

@@ -83,17 +83,18 @@ def survey(
         )
         rows = rows.reshape(len(rows), family[0].taps, weight.groups, -1).swapaxes(1, 2)  # the groups count as alike
         weights = np.repeat(sample.weights, weight.groups) / weight.groups
-        problem = Problem(rows.reshape(len(weights), -1), weights, all(site.bias for site in family))
+        problem, unseen = _split(rows.reshape(len(weights), -1), weights, all(site.bias for site in family))
         solver = Solver(problem.gram, check)
         for site, matrix, importance in zip(family, matrices, importances, strict=True):
             scaled = np.ascontiguousarray(matrix * problem.scale)
             sides = [side for side, has_units in (("outputs", site in made), ("inputs", site in read)) if has_units]
-            found.ladders[site] = [_ladder(problem, solver, scaled, importance, each, sides) for each in patterns]
+            found.ladders[site] = [
+                _ladder(problem, unseen, solver, scaled, importance, each, sides) for each in patterns
+            ]
             if units := read.get(site):
-                trust = max(1 - 0.5 * scaled.shape[1] / len(weights), 0.3)  # few rows flatter a fit
-                found.removals[units] = _removal(
-                    problem.gram, scaled * np.sqrt(importance)[:, None], units, trust, check
-                )
+                trust = max(1 - 0.7 * scaled.shape[1] / len(weights), 0.1)  # few rows flatter a fit
+                weighted = scaled * np.sqrt(importance)[:, None]
+                found.removals[units] = _removal(problem.gram, unseen, weighted, units, trust, check)
     return found
 
 
@@ -101,8 +102,22 @@ def rule_for(pattern: str, density: float) -> Rule:
     return parse_rule(pattern, None if ":" in pattern else float(np.clip(1 - density, 0, 0.999)))
 
 
+def _split(rows: np.ndarray, weights: np.ndarray, centred: bool) -> tuple[Problem, np.ndarray]:
+    """With the rows of other examples, in its units. They show what a fit to few examples does to the rest."""
+    held = np.arange(len(rows)) * 16 // len(rows) % 4 == 2 if len(rows) >= 16 else np.ones(len(rows), bool)
+    fitted = held if held.all() else ~held
+    problem = Problem(rows[fitted], weights[fitted] / weights[fitted].sum(), centred)
+    return problem, (rows[held] - problem.mean) / problem.scale * np.sqrt(weights[held] / weights[held].sum())[:, None]
+
+
 def _ladder(
-    problem: Problem, solver: Solver, weight: np.ndarray, importance: np.ndarray, pattern: str, sides: Sequence[str]
+    problem: Problem,
+    unseen: np.ndarray,
+    solver: Solver,
+    weight: np.ndarray,
+    importance: np.ndarray,
+    pattern: str,
+    sides: Sequence[str],
 ) -> Ladder:
     """A sample of the outputs is really pruned and refitted, rung after rung."""
     shape = (1, 1) if ":" in pattern else rule_for(pattern, 1).shape
@@ -121,11 +136,8 @@ def _ladder(
     filled = 1.0 if ":" in pattern else float(np.mean(block_means(start != 0, shape) > 0))
     rules = [rule_for(pattern, filled * density) for density in densities for _ in range(steps)]
     path = solver.path(start, problem.pull(start), rules, weights, steps)
-    harms = (
-        np.array([problem.errors(sparse - start) @ weights for sparse in path])
-        * scores.sum()
-        / (scores[rows].sum() + 1e-30)
-    )
+    errors = (np.maximum(problem.errors(new - start), np.square((new - start) @ unseen.T).sum(axis=1)) for new in path)
+    harms = np.array([each @ weights for each in errors]) * scores.sum() / (scores[rows].sum() + 1e-30)
     if ":" not in pattern:  # the first rung is the layer as it is
         densities, harms = np.append(1, densities) * np.mean(blocks > 0), np.append(0, harms)
     shares = _shares(blocks, densities, shape, weight.shape, sides)
@@ -154,13 +166,16 @@ def _shares(
     return shares
 
 
-def _removal(gram: np.ndarray, weight: np.ndarray, units: Units, trust: float, check: Check) -> Removal:
+def _removal(
+    gram: np.ndarray, unseen: np.ndarray, weight: np.ndarray, units: Units, trust: float, check: Check
+) -> Removal:
     """The units that the others can best stand in for go first, a few at a time, as in Optimal Brain Surgeon."""
     columns: np.ndarray = np.arange(len(gram)).reshape(units.consumer.taps, -1, units.size).swapaxes(0, 1)
     columns = columns.reshape(len(columns), -1)
     total, multiple = len(columns), _UNIT_MULTIPLE if units.size == 1 else 1
     step = multiple * max(total // (_UNIT_RUNGS * multiple), 1)
-    plain = np.square(weight).sum(axis=0)[columns].sum(axis=1)
+    gains, power = np.square(weight).sum(axis=0), np.square(unseen).sum(axis=0)
+    plain, surprise = (each[columns].sum(axis=1) for each in (gains, gains * np.maximum(power - 1, 0)))
     standing_in = trust * float(np.mean(weight != 0)) ** 0.5  # only weights that are not zero can
     inverse, alive = inverted(gram), np.arange(total)
     order, counts, harms = [], [0], [0.0]
@@ -179,6 +194,6 @@ def _removal(gram: np.ndarray, weight: np.ndarray, units: Units, trust: float, c
         inverse = inverse[kept].take(kept, axis=1) - across.T @ (block @ across)
         order += alive[going].tolist()
         counts.append(len(order))
-        harms.append(harms[-1] + harm)
+        harms.append(harms[-1] + harm + surprise[alive[going]].sum())
         alive, columns = alive[staying], np.arange(len(kept)).reshape(left, -1)
     return Removal(np.array(order + alive.tolist()), np.array(counts), _REMOVAL_CAUTION * np.array(harms))

@@ -18,7 +18,7 @@ _COHERENCE, _LEAST_COHERENCE = 0.5, 0.1  # a power, since a layer's errors are o
 class Gradients:
     """Of one layer's result, summed over batches."""
 
-    squares: Any = 0.0  # for each output
+    halves: list[Any] = field(default_factory=lambda: [0.0, 0.0])  # each output's squares, from alternate batches
     rows: list[np.ndarray] = field(default_factory=list)
     together: float = 0.0
     apart: float = 0.0
@@ -29,7 +29,7 @@ class Gradients:
         rows = squares.sum(1)
         weights = rows.sqrt() / (rows.sqrt().sum() + 1e-30)
         varying = result - weights @ result
-        self.squares += squares.sum(0).cpu().numpy()
+        self.halves[len(self.rows) % 2] += squares.sum(0).cpu().numpy()
         self.rows.append(rows.cpu().numpy())
         effects = (gradient * varying).reshape(len(rows) if len(rows) % examples else examples, -1, result.shape[1])
         self.together += float(effects.sum(1).square().sum())
@@ -39,7 +39,11 @@ class Gradients:
     def importance(self) -> np.ndarray:
         """Errors that are alike all over an example, as attention's are, add up where those of single rows cancel."""
         coherence = max(self.together / self.apart, _LEAST_COHERENCE) ** _COHERENCE if self.apart else 1.0
-        return coherence * (self.squares + _FLOOR * self.squares.mean())
+        squares, trust = sum(self.halves), 1 - _FLOOR
+        if len(self.rows) > 1 and all(half.std() > 0 for half in self.halves):
+            # An output that only these examples happen to need is no more important than the others.
+            trust *= max(np.corrcoef(self.halves)[0, 1], 0)
+        return coherence * (trust * squares + (1 - trust) * squares.mean())
 
 
 def sensitivity_from(gradients: Mapping[Site, Gradients], count: int) -> Sensitivity:

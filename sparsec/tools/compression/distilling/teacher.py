@@ -26,6 +26,7 @@ _RATE, _MOST_RATE = 0.025, 0.008  # beside a weight's RMS; the first is multipli
 _WARMING = 0.08
 # The weight of the outputs in the loss, beside that of the inner states. A class's gradient is mostly noise.
 _OUTPUTS, _CLASSES = 0.3, 0.05
+_CLASSES_RATE = 0.2  # of the usual rate, for the same reason
 _TOO_HOT, _COOLING, _PATIENCE = 1.15, 0.6, 6  # the states' error over its first value; a factor of the rate; steps
 _COLDEST = 0.02
 _CHECKED_SIZE = 3000
@@ -103,7 +104,8 @@ class Teacher:
         start, end = time.monotonic(), end - checking
         rate = min(_RATE * math.sqrt(max(states, before)), _MOST_RATE)
         most, seen, took = min(_MOST_STEPS * _STEP_SIZE, _MOST_EPOCHS * self._epoch), 0, 0.0
-        weight = _CLASSES if any(each.kind == "classes" for each in self._outputs) else _OUTPUTS
+        classifies = any(each.kind == "classes" for each in self._outputs)
+        weight, rate = (_CLASSES, rate * _CLASSES_RATE) if classifies else (_OUTPUTS, rate)
         weights = torch.tensor([weight / (before + 1e-9), 1 / (states + 1e-9)], device=self.device)
         errors: list[float] = []
         while (now := time.monotonic()) + took < end and seen < most:
