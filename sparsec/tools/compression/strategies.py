@@ -66,7 +66,8 @@ class Gradual:
         self._search, self._teacher, self._clock = search, teacher, search.clock
         self._base = _Stage(search.dense, None, 0.0)
         # These are learnt as the rounds go.
-        self._left_by_refitting = 1.0  # of the surveyed harm
+        # Of the surveyed harm. A gradient understates it where the original is sure of a class.
+        self._left_by_refitting = 8.0 if any(each.kind == "classes" for each in search.outputs) else 1.0
         self._left_by_distilling = 0.6  # of that
         self._overhead = 0.0  # the seconds of a round before its distilling
         self._caution = 1.0
@@ -112,7 +113,7 @@ class Gradual:
             self._overhead = self._overhead or clock.spent - start
             expected = _HEALING * base.divergence + self._left_by_distilling * added
             too_far = expected > min(_TOO_FAR * search.steering.limit, (2 if rounds > 1 else 1.1) * aim)
-            if not (too_far or expected < 0.6 * aim) or clock.left < (4 if too_far else 10) * (clock.spent - began):
+            if not (too_far or expected < 0.6 * aim) or clock.left < (1.5 if too_far else 10) * (clock.spent - began):
                 break
         return stage, rounds
 
