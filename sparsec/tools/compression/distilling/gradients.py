@@ -39,7 +39,7 @@ class Gradients:
     def importance(self) -> np.ndarray:
         """Errors that are alike all over an example, as attention's are, add up where those of single rows cancel."""
         coherence = max(self.together / self.apart, _LEAST_COHERENCE) ** _COHERENCE if self.apart else 1.0
-        squares, trust = sum(self.halves), 1 - _FLOOR
+        squares, trust = np.add(*self.halves), 1 - _FLOOR
         if len(self.rows) > 1 and all(half.std() > 0 for half in self.halves):
             # An output that only these examples happen to need is no more important than the others.
             trust *= max(np.corrcoef(self.halves)[0, 1], 0)
