@@ -40,10 +40,9 @@ def analyze(
     questions = [parse_question(str(item)) for item in (what_if if isinstance(what_if, list | tuple) else [what_if])]
     source, inputs = open_model(model, inputs, options.input_shapes)
     check_outputs(source, report, csv)
-    analysis = analyze_plan(plan(source, options), shapes_of(inputs or {}))
-    if questions:
-        answers = tuple(answer(pattern, rule, source, options, analysis) for pattern, rule in questions)
-        analysis = _advised(replace(analysis, what_if=answers), source)
+    analysis = _described(plan(source, options), shapes_of(inputs or {}))
+    answers = tuple(answer(pattern, rule, source, options, analysis) for pattern, rule in questions)
+    analysis = _advised(replace(analysis, what_if=answers), source)
     if report:
         write_page(report, analysis)
     if csv:
@@ -52,9 +51,13 @@ def analyze(
 
 
 def analyze_plan(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Analysis:
+    return _advised(_described(planned, shapes), planned.source)
+
+
+def _described(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None) -> Analysis:
     progress.report("analysing")
     shapes = typical_shapes(planned.source, shapes or planned.options.input_shapes)
-    return _advised(replace(describe(planned, shapes), next_token=predict_next_token(planned, shapes)), planned.source)
+    return replace(describe(planned, shapes), next_token=predict_next_token(planned, shapes))
 
 
 def _advised(analysis: Analysis, source: Source) -> Analysis:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -46,9 +47,9 @@ def find_weights(source: Source) -> list[Weight]:
     """Every floating-point weight of a product or a convolution, once each, in the order that they run."""
     tracer = Tracer(source)
     traced = list(tracer.products())
-    holders = {each.position for each in traced}
+    holders = Counter(each.position for each in traced)
     last = _last_layers(source, holders)
-    alone = [each for each in traced if sum(other.position == each.position for other in traced) == 1]
+    alone = [each for each in traced if holders[each.position] == 1]
     routers = _routers(source, holders)
     reasons = {each.view.tensor: "router" for each in alone if each.position in routers}
     reasons |= {each.view.tensor: "last layer" for each in alone if each.position in last}
