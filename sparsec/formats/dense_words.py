@@ -1,7 +1,7 @@
 """Every weight, in words of neighbouring inputs."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,24 +15,24 @@ from sparsec.sparsity.pattern import Pattern
 
 @dataclass(frozen=True, kw_only=True)
 class DenseWords(Dense):
-    """What the words cannot hold, as sparse blocks, and then the words. A tile has whole runs of them."""
+    """What the words cannot hold, as sparse blocks, and then the words."""
 
     word: Word
 
     @property
     def rest(self) -> Stream:
-        return Stream(word=replace(self.word, run=min(self.word.run, 1)), tile=self.tile, blocks=True)
+        return Stream(word=self.word, tile=self.tile, blocks=True)
 
     def bytes(self, pattern: Pattern) -> int:
         return pattern.rows * math.ceil(pattern.columns / self.word.inputs) * self.word.bytes
 
     def split(self, matrix: Matrix) -> tuple[np.ndarray, Matrix]:
         """What the words hold, padded to whole words, and the rest."""
-        (rows, columns), size, run = matrix.shape, self.word.inputs, max(self.word.run, 1)
-        levels = np.zeros((rows, columns + -columns % (run * size)), np.int16)
+        (rows, columns), size = matrix.shape, self.word.inputs
+        levels = np.zeros((rows, columns + -columns % size), np.int16)
         levels[:, :columns] = matrix.dense()
-        held = holdable(levels.reshape(rows, -1, run, size), self.word).reshape(rows, -1)
-        return held[:, : columns + -columns % size], Matrix((levels - held)[:, :columns])
+        held = holdable(levels.reshape(rows, -1, size), self.word).reshape(rows, -1)
+        return held, Matrix((levels - held)[:, :columns])
 
     def pack(self, matrix: Matrix) -> Arrays:
         held, rest = self.split(matrix)

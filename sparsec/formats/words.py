@@ -34,16 +34,13 @@ class Words:
 
 
 def holdable(values: np.ndarray, word: Word) -> np.ndarray:
-    """As much of each weight as words can take, of [..., the words of a run, inputs]."""
+    """As much of each weight as a word can take, of [..., inputs]."""
     if not word.splits:
         return values
     held = np.clip(values, -128, 127)
     if word.run:
-        for lane in range(0, word.inputs, 2):
-            above, below = np.full(held.shape[:-2], _ROOM, held.dtype), np.full(held.shape[:-2], -_ROOM, held.dtype)
-            for step, place in np.ndindex(held.shape[-2], 2):
-                held[..., step, lane + place] = own = np.clip(held[..., step, lane + place], below, above)
-                above, below = above - np.maximum(own, 0), below - np.minimum(own, 0)
+        first, second = held[..., ::2], held[..., 1::2]
+        second[...] = np.clip(second, -_ROOM - np.minimum(first, 0), _ROOM - np.maximum(first, 0))
     return held
 
 
@@ -56,7 +53,7 @@ def neighbour_words(levels: scipy.sparse.csr_array, word: Word, tile: int) -> Wo
     rows, columns = rows[opens], columns[opens] // size * size
     parts: list[tuple[np.ndarray, ...]] = []
     while not parts or len(left):
-        held = holdable(left[:, None], word)[:, 0]
+        held = holdable(left, word)
         parts.append((rows, columns, held))
         left = left - held
         unfinished = left.any(axis=1)

@@ -147,10 +147,12 @@ def anchored(pointer: Pointer) -> Pointer:
 
 
 @contextmanager
-def loop(start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Expr]:
+def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Expr]:
     """Like `range`."""
     first, end = (0, start) if stop is None else (start, stop)
-    with T.serial(index(first), index(end), step=None if step == 1 else index(step)) as variable:
+    with T.serial(
+        index(first), index(end), step=None if isinstance(step, int) and step == 1 else index(step)
+    ) as variable:
         yield variable
 
 

@@ -39,6 +39,7 @@ def panel_methods(cpu: Cpu) -> tuple[panels.PanelProduct, ...]:
         panel_formats.HybPanels(cpu),
         panel_formats.NOfMPanels(cpu),
         word_formats.DenseWordPanels(cpu),
+        word_formats.DenseRunPanels(cpu),
         word_formats.StreamPanels(cpu),
     )
 

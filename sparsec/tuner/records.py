@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparsec.errors import SparsecWarning
+from sparsec.formats.dense_runs import DenseRuns
 from sparsec.formats.dense_words import DenseWords
 from sparsec.formats.stream import Stream
 from sparsec.runtime.cache import cache_root
@@ -86,4 +87,5 @@ def _encoded(old: re.Match[str]) -> str:
     """Integer formats once were classes of their own."""
     kind, tile, height, levels = old[1], int(old[2]), int(old[3]), Levels(Dot("", 0, False, old[4] == "True"))
     sparse = Stream(word=levels.word, tile=tile, height=height, blocks=kind == "Blocks", every_row=True)
-    return repr(Encoded(DenseWords(height=4, tile=tile, word=levels.word) if kind == "Dense" else sparse, levels))
+    dense = (DenseRuns if levels.word.run else DenseWords)(height=4, tile=tile, word=levels.word)
+    return repr(Encoded(dense if kind == "Dense" else sparse, levels))

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.convolution.unfolded import Lines, Unfolded
+from sparsec.formats.dense_runs import DenseRuns
 from sparsec.formats.dense_words import DenseWords
 from sparsec.formats.stream import Stream
 from sparsec.formats.words import Word, gathered_words, neighbour_words
@@ -17,7 +18,7 @@ WORDS = (QUADS, *(Word(inputs, "int8", True, run) for inputs, run in ((4, 1), (4
 
 def formats_of(word, tile=16, height=1):
     sparse = (Stream(word=word, tile=tile, height=height, blocks=blocks) for blocks in (True, False))
-    return [DenseWords(height=4, tile=tile, word=word), *sparse]
+    return [(DenseRuns if word == SATURATING else DenseWords)(height=4, tile=tile, word=word), *sparse]
 
 
 def test_blocks_are_stored_as_documented():
@@ -63,12 +64,43 @@ def test_packing_loses_nothing_and_no_run_can_overflow(word, shape, limits, dens
     for format in (dense, *sparse):
         np.testing.assert_array_equal(format.unpack(format.pack(matrix), shape), matrix.dense())
     if word.run:
-        held = dense.split(matrix)[0]
-        held = np.pad(held, ((0, 0), (0, -held.shape[1] % (word.run * word.inputs))))
-        for values in (held, *(format.cut(matrix).values for format in sparse)):
+        for values in (format.cut(matrix).values for format in sparse):
             runs = 255 * values.astype(int).reshape(-1, word.run, word.inputs // 2, 2)
             assert runs.clip(min=0).sum(axis=(1, 3)).max(initial=0) < 2**15
             assert runs.clip(max=0).sum(axis=(1, 3)).min(initial=0) >= -(2**15)
+
+
+def test_dense_runs_are_stored_as_documented():
+    """The second row is the heavier. Its first 16-bit sum can fall to -255 * 200, which is 18,232 too low."""
+    levels = np.array([[1, 2, 3, 4, 5, 6, 7, 8], [-100, 0, 0, 9, -100, 0, 0, 0]])
+    _, groups, words = DenseRuns(height=2, tile=8, word=SATURATING).pack(Matrix(levels))
+    assert groups.tolist() == [2, 1, 0, -18232, 0]
+    assert words[:8].view(np.int16).tolist() == [18232, 0, 0, 0]
+    assert words[8:].tolist() == [-100, 0, 0, 9, 1, 2, 3, 4, -100, 0, 0, 0, 5, 6, 7, 8]
+
+
+def test_smaller_weights_take_longer_dense_runs():
+    signs, sizes = np.resize([1, -1, -1], 384), np.repeat([4, 64, 16, 32], 4)
+    runs = DenseRuns(height=4, tile=384, word=SATURATING).split(Matrix(sizes[:, None] * signs))
+    assert (runs.lengths.tolist(), runs.rest.nonzeros) == ([2, 4, 8, 32], 0)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.tuples(st.integers(1, 11), st.integers(1, 150)), st.sampled_from([5, 20, 60, 200]), st.integers(-40, 40))
+def test_no_input_can_overflow_a_dense_run(shape, spread, mean):
+    matrix = Matrix(np.random.default_rng(shape).normal(mean, spread, shape).round().clip(-255, 255))
+    format = DenseRuns(height=4, tile=56, word=SATURATING)
+    _, groups, words = arrays = format.pack(matrix)
+    np.testing.assert_array_equal(format.unpack(arrays, shape), matrix.dense())
+    steps, count = iter(words.reshape(-1, 4, 4)), -(-shape[1] // 4)
+    for depth in np.diff(range(0, count, 14), append=count):
+        for run in groups[::9]:
+            for length in np.diff(range(0, depth, run), append=depth):
+                offsets = next(steps).view(np.int16)
+                pairs = 255 * np.array([next(steps) for _ in range(length)], int).reshape(length, 4, 2, 2)
+                assert -(2**15) <= pairs.sum(axis=3).min() <= pairs.sum(axis=3).max() < 2**15
+                assert (offsets + pairs.clip(max=0).sum(axis=(0, 3))).min() >= -(2**15)
+                assert (offsets + pairs.clip(min=0).sum(axis=(0, 3))).max() < 2**15
 
 
 def test_an_unfolded_weight_has_its_groups_on_the_diagonal():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -13,12 +14,15 @@ from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.convolution.unfolded import Lines, Unfolded
+from sparsec.formats.dense_runs import DenseRuns
+from sparsec.formats.dense_words import DenseWords
+from sparsec.formats.stream import Stream
 from sparsec.formats.words import WORD
 from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
 from sparsec.methods.cpu.encoded import methods_in
 from sparsec.methods.cpu.feeds import grid_constant
-from sparsec.methods.cpu.word_formats import DenseWordPanels, StreamPanels
+from sparsec.methods.cpu.word_formats import DenseRunPanels, DenseWordPanels, StreamPanels
 from sparsec.methods.method import Method
 from sparsec.offers import Offer
 from sparsec.ops.quantised import IntegerConvolution, Quantisation
@@ -37,6 +41,7 @@ from sparsec.schedules.cpu.panels import PANEL, panel_widths
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 
+_HOSTS: dict[type, Any] = {DenseWords: DenseWordPanels, DenseRuns: DenseRunPanels, Stream: StreamPanels}
 _MOST_POOLED = 64  # taps, which the kernel unrolls
 
 
@@ -60,7 +65,7 @@ class UnfoldedConvolution(Method):
         layer, geometry = site.layer, site.geometry
         assert isinstance(layer, IntegerConvolution) and geometry
         window, batch, pixels = geometry.window, geometry.usual_batch, math.prod(geometry.usual_output)
-        methods = methods_in(Levels(dot_for(self.cpu)), (DenseWordPanels(self.cpu), StreamPanels(self.cpu)))
+        methods = methods_in(Levels(dot_for(self.cpu)), (host(self.cpu) for host in _HOSTS.values()))
         for whole_groups in (False, True)[: 1 + (layer.groups > 1)]:
             weight = Matrix(np.ones(layer.weight.shape, np.int8)) if whole_groups else layer.weight
             for by_tap in (False, True)[: 1 + (window.taps > 1)]:
@@ -143,7 +148,7 @@ class _Images:
             *(part for other in others for part in (other.tensor, other.grid)),
             result_grid := grid_constant(grid),
         ]
-        host = DenseWordPanels if format.product.is_dense else StreamPanels
+        host = _HOSTS[type(format.product.format)]
         kernel = convolution_kernel(
             host.multiply, format.product, bands.dtypes, finish, self._cpu, panel_widths(pixels, self._cpu)
         )

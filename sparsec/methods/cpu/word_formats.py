@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from sparsec.costs.panels import Walk
+from sparsec.formats.dense_runs import USUAL_RUN, DenseRuns
 from sparsec.formats.dense_words import DenseWords
 from sparsec.formats.stream import Stream
 from sparsec.formats.words import WORD, Word
 from sparsec.methods.cpu.panels import PanelProduct
 from sparsec.schedules.cpu.encodings.encoding import Encoding
 from sparsec.schedules.cpu.panels import PANEL
-from sparsec.schedules.cpu.products import dense, stream
+from sparsec.schedules.cpu.products import dense, dense_runs, stream
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -26,26 +27,36 @@ class DenseWordPanels(PanelProduct):
     multiply = staticmethod(dense.multiply_words)
 
     def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[DenseWords]:
-        if encoding.word.inputs == 1 or (encoding.word.run and encoding.word.inputs < WORD):
+        if encoding.word.inputs == 1 or encoding.word.run:
             return []
-        tile = self.tile_for(encoding, pattern)
-        return [DenseWords(height=_DENSE_ROWS, tile=tile, word=word) for word in _runs(encoding.word)]
+        return [DenseWords(height=_DENSE_ROWS, tile=self.tile_for(encoding, pattern), word=encoding.word)]
 
     def walk(self, format: DenseWords, pattern: Pattern, vectors: int) -> Walk:
-        words = pattern.rows * math.ceil(pattern.columns / format.word.inputs)
-        passes, height = pattern.rows * math.ceil(pattern.columns / format.tile), min(format.height, pattern.rows) or 1
-        carries = words / format.word.run if format.word.run else 0
-        return Walk(words, words / height, 0, passes, passes / height, height, height, format.tile, carries=carries)
+        return _dense_walk(format, pattern)
 
     def walk_of(self, format: Any, weight: Matrix, pattern: Pattern, vectors: int) -> Walk:
-        """With the blocks that its words cannot hold."""
-        walk = self.walk(format, pattern, vectors)
+        walk = _dense_walk(format, pattern)
         if not format.word.splits or not weight.nonzeros:
             return walk
-        sample = weight.sample(_SAMPLED_ROWS)
-        rest = len(format.rest.cut(format.split(sample)[1]).rows) * pattern.rows / sample.shape[0]
-        passes = -walk.passes * math.expm1(-rest / walk.passes)
-        return walk + Walk(rest, rest, rest, passes, passes, 1, 1, format.tile, carries=rest * bool(format.word.run))
+        return walk + _rest_walk(format.rest, format.split(weight.sample(_SAMPLED_ROWS))[1], pattern)
+
+
+class DenseRunPanels(PanelProduct):
+    multiply = staticmethod(dense_runs.multiply)
+
+    def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[DenseRuns]:
+        if encoding.word.inputs < WORD or not encoding.word.run:
+            return []
+        return [DenseRuns(height=_DENSE_ROWS, tile=self.tile_for(encoding, pattern), word=encoding.word)]
+
+    def walk(self, format: DenseRuns, pattern: Pattern, vectors: int) -> Walk:
+        walk = _dense_walk(format, pattern)
+        return replace(walk, carries=walk.multiplies / USUAL_RUN)
+
+    def walk_of(self, format: Any, weight: Matrix, pattern: Pattern, vectors: int) -> Walk:
+        walk, runs = _dense_walk(format, pattern), format.split(weight.sample(_SAMPLED_ROWS))
+        carries = walk.multiplies * float((1 / runs.lengths).mean())
+        return replace(walk, carries=carries) + _rest_walk(format.rest, runs.rest, pattern)
 
 
 class StreamPanels(PanelProduct):
@@ -81,6 +92,19 @@ class StreamPanels(PanelProduct):
         passes, carries = format.segments(pattern), words / format.word.run if format.word.run else 0
         walk = Walk(words, words, words * format.offsets, passes, passes / format.height, format.height, 1, format.tile)
         return replace(walk, picks=format.offsets, carries=carries * WORD / format.word.inputs)
+
+
+def _dense_walk(format: DenseWords | DenseRuns, pattern: Pattern) -> Walk:
+    words = pattern.rows * math.ceil(pattern.columns / format.word.inputs)
+    passes, height = pattern.rows * math.ceil(pattern.columns / format.tile), min(format.height, pattern.rows) or 1
+    return Walk(words, words / height, 0, passes, passes / height, height, height, format.tile)
+
+
+def _rest_walk(format: Stream, sample: Matrix, pattern: Pattern) -> Walk:
+    """Through the blocks that a dense format's words cannot hold, of which some rows are given."""
+    words, segments = len(format.cut(sample).rows) * pattern.rows / sample.shape[0], format.segments(pattern)
+    passes, carries = -segments * math.expm1(-words / segments), words / format.word.run if format.word.run else 0
+    return Walk(words, words, words, passes, passes, 1, 1, format.tile, carries=carries)
 
 
 def _runs(word: Word) -> list[Word]:

@@ -13,14 +13,14 @@ from sparsec.schedules.tir import Expr, ceil_div, let, loop, prefetch, remainder
 _WEIGHTS_AHEAD = 1024  # the processor's own prefetcher stops at the end of each page
 
 
-def multiply(format: Dense, on: Operands, run: int = 1) -> None:
-    """A step of the loop takes a run of so many words."""
+def multiply(format: Dense, on: Operands, unroll: int = 1) -> None:
+    """A step of the loop takes so many words."""
     (values,), size = on.arrays, on.encoding.word.inputs
     grouped, columns = let(on.rows - remainder(on.rows, format.height)), let(ceil_div(on.columns, size) * size)
     with loop(ceil_div(columns, format.tile)) as number:
         start = let(number * format.tile)
         depth, x = let(smaller(columns - start, format.tile)), view(on.x + start * on.stride)
-        in_runs = let(depth - remainder(depth, run * size))
+        unrolled = let(depth - remainder(depth, unroll * size))
 
         def multiply_rows(row: Expr, height: int) -> None:
             stored = values + start * on.rows + row * depth
@@ -31,13 +31,12 @@ def multiply(format: Dense, on: Operands, run: int = 1) -> None:
                 prefetch(stored + first * height + _WEIGHTS_AHEAD)
                 for k in (first + word * size for word in range(words)):
                     tile.multiply_add(x + k * on.stride + tile.start, range(height), weights + k * height)
-                tile.end_run()
 
             for tile in tiles(on, [row + r for r in range(height)], height, number, first=number == 0):
-                with loop(0, in_runs, run * size) as k:
-                    add(tile, k, run)
-                if run > 1:
-                    with loop(in_runs, depth, size) as k:
+                with loop(0, unrolled, unroll * size) as k:
+                    add(tile, k, unroll)
+                if unroll > 1:
+                    with loop(unrolled, depth, size) as k:
                         add(tile, k, 1)
 
         with loop(0, grouped, format.height) as row:
@@ -48,6 +47,6 @@ def multiply(format: Dense, on: Operands, run: int = 1) -> None:
 
 def multiply_words(format: DenseWords, on: Operands) -> None:
     rest, words = on.arrays
-    multiply(format, replace(on, arrays=[words]), format.word.run or 2)
+    multiply(format, replace(on, arrays=[words]), 2)
     if format.word.splits:
         stream.multiply(format.rest, replace(on, arrays=[rest]))

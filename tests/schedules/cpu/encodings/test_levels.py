@@ -68,10 +68,20 @@ def test_runs_in_16_bits_are_exact(run, monkeypatch):
     model, weight, feeds = exact_case(1101, 39, (17, 130), convolution="dense")
     planned = compiler.plan(model, Options(arch="x86-64-v2", layer_formats=FORMATS))
     calls = (spec_of(value, Linear) for value in values_of(planned.ir_module["main"].body))
-    assert {layer.format.format.word.run for layer in calls if layer} == {run}
+    assert {layer.format.format.word.run for layer in calls if layer and not layer.format.is_dense} == {run}
     module = compiler.build(planned)
     for outputs, feed in zip(run_emulated(module, *feeds), feeds, strict=True):
         assert_exact(outputs, weight, feed)
+
+
+def test_a_dense_layer_is_exact_for_the_inputs_that_are_worst_for_each_row():
+    g = QuantisedGraph()
+    spreads = np.geomspace(1, 90, 37)[:, None]
+    weight = g.rng.normal(spreads * g.rng.uniform(-1, 1, (37, 1)), spreads, (37, 790)).clip(-128, 127).astype(np.int8)
+    model = g.model((g.op("MatMulInteger", g.input("x", (74, 790), "uint8"), weight.T), "int32"))
+    x = np.concatenate([weight > 0, weight < 0]) * np.uint8(255)
+    (got,) = sparsec.compile(model, format="dense-int8", verify=False).run(None, {"x": x})
+    np.testing.assert_array_equal(got, x.astype(np.int64) @ weight.T)
 
 
 @pytest.mark.parametrize(
