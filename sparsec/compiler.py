@@ -60,6 +60,7 @@ class Plan:
 class Compiled:
     module: Module
     report: Report | None  # None when verification is off
+    layers: tuple[LayerPlan, ...]  # of the variant that `module.layers` describes
 
 
 def compile(
@@ -119,13 +120,15 @@ def compile_model(
     source, inputs = open_model(model, inputs, options.input_shapes)
     plans = [plan(source, options, target) for target in targets]
     module = build(*plans)
-    inspect(next(planned for planned in plans if planned.device.arch == module.arch))
+    own = next(planned for planned in plans if planned.device.arch == module.arch)
+    inspect(own)
+    layers = own.layers
     if options.skip_padding and not (module.padding and module.padding.skipped):
         reason = module.padding.reason if module.padding else "no fused self-attention has a padding mask"
         warnings.warn(f"skip_padding has no effect on {source.label}: {reason}", SparsecWarning, stacklevel=3)
-    del plans  # onnxruntime needs the room
+    del plans, own  # onnxruntime needs the room
     source.release()
-    return Compiled(module, _verify(source, module, options, inputs) if options.verify else None)
+    return Compiled(module, _verify(source, module, options, inputs) if options.verify else None, layers)
 
 
 def plan(model: Model, options: Options, target: Target | Cpu | Gpu | None = None) -> Plan:

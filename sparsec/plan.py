@@ -39,4 +39,5 @@ class LayerPlan:
     bytes: int
     tokens: int  # rows, or output pixels, that the choice was made for
     candidates: tuple[Candidate, ...]  # cheapest first
+    dense: bool = False  # whether that format stores the zeros
     imbalance: float = 1.0  # the busiest thread's work over the mean

@@ -40,7 +40,7 @@ _MOST_BYTES = 60e6
 _MOST_ONNX_BYTES = 50e6  # of a model that is shipped for onnxruntime too
 _SECONDS = {"trial": 45, "model": 45, "peer": 45, "onnxruntime": 20, "pytorch": 130, "sanitizer": 40}  # at the most
 _PACKAGE = Path(sparsec.__file__).parent
-_NEEDED = ("*.py", "runtime/*.py", "sparsity/matrix.py", "sparsity/quantised.py", "formats/cuda/*.py")
+_NEEDED = ("*.py", "runtime/*.py", "sparsity/*.py", "formats/format.py", "formats/cuda/*.py")
 
 
 def all_formats() -> list[GpuFormat]:

@@ -6,7 +6,6 @@ from typer import Option
 
 from sparsec.cli import flags, layers, terminal
 from sparsec.cli.verify import print_verification
-from sparsec.formats.format import family_of
 from sparsec.options import Options
 from sparsec.runtime.module import Module
 from sparsec.runtime.storage import check_destination
@@ -100,7 +99,7 @@ def compile(
         f"against the ONNX file's {words.size(source.file_bytes)}."
     )
     terminal.wrote(report, csv)
-    if module.layers and all(family_of(layer.format) == "dense" for layer in module.layers):
+    if module.layers and all(layer.dense for layer in compiled.layers):
         terminal.paragraph("Every layer is stored dense. `sparsec analyze` says what would make this model faster.")
 
 

@@ -52,6 +52,7 @@ def choose(layer: AnyLayer, offers: Iterable[Offer], tokens: int, options: Optio
         reason="; ".join(clauses),
         bytes=best.bytes,
         tokens=tokens,
+        dense=best.is_dense,
         candidates=tuple(sorted(candidates.values(), key=lambda candidate: candidate.seconds)),
     )
     chosen = replace(layer, method=best.method, format=best.format, second_copy=best.second_copy)

@@ -4,15 +4,11 @@ import math
 from dataclasses import dataclass
 
 from sparsec.formats.cuda import Load
-from sparsec.formats.cuda.csr import SEGMENTS
-from sparsec.formats.cuda.deltas import GROUP
-from sparsec.formats.cuda.dense import CHUNK_BYTES
-from sparsec.schedules.cuda import deltas, direct, warp_rows
+from sparsec.formats.cuda.base import CHUNK_BYTES
 from sparsec.schedules.cuda.csr import Subwarps
 from sparsec.schedules.cuda.deltas import DeltaRows, Expanded
 from sparsec.schedules.cuda.schedule import Schedule
 from sparsec.schedules.cuda.tensor_cores import TensorCores
-from sparsec.schedules.cuda.warp_rows import WarpRows
 
 _MULTIPROCESSORS = 132  # an H100's; fitting takes up the difference on another GPU
 _SCHEDULERS = 4  # of a multiprocessor: a block with fewer warps leaves some for another
@@ -35,7 +31,7 @@ def count_work(schedule: Schedule, load: Load, problem: Problem) -> dict[str, fl
     """`products` and `cache_bytes` are scaled up by the share of the GPU that the last wave of blocks leaves idle."""
     if isinstance(schedule, Expanded):
         return _expanded_work(schedule, load, problem)
-    rows, tokens, warps, step = _tile(schedule)
+    rows, tokens, warps, step = schedule.block
     panels, item = math.ceil(max(problem.tokens, 1) / tokens), schedule.format.dtype.itemsize
     bands = math.ceil(problem.outputs / rows)
     places = _MULTIPROCESSORS * max(_SCHEDULERS // warps, 1)
@@ -73,17 +69,3 @@ def _expanding(schedule: Schedule) -> float:
     stored = schedule.format
     each = stored.expanding + (0 if not stored.codes else 0.4 if stored.codes.group else 0.25)
     return each * (schedule.warps[1] if isinstance(schedule, TensorCores) else 1)
-
-
-def _tile(schedule: Schedule) -> tuple[int, int, int, int]:
-    """A block's rows, tokens and warps, and how many of a row's slots it takes for each wait on memory."""
-    if isinstance(schedule, TensorCores):
-        ahead = schedule.format.stage_inputs * (schedule.depth - 1) * schedule.rings
-        return schedule.rows, schedule.tokens, schedule.threads // 32, ahead
-    if isinstance(schedule, Subwarps):
-        return SEGMENTS, schedule.tokens, 8, 8
-    if isinstance(schedule, DeltaRows):
-        return schedule.rows, 1, schedule.rows * schedule.lanes // 32, schedule.lanes * GROUP * deltas.LOADS_IN_FLIGHT
-    if isinstance(schedule, WarpRows):
-        return warp_rows.THREADS // schedule.lanes, schedule.tokens, warp_rows.THREADS // 32, schedule.lanes * 8
-    return 1, direct.THREADS, direct.THREADS // 32, 2

@@ -8,7 +8,6 @@ from itertools import pairwise
 import numpy as np
 
 from sparsec.formats.format import Format
-from sparsec.formats.narrow import narrowed
 from sparsec.sparsity.matrix import Matrix
 
 _ALIGNMENT = 64
@@ -49,10 +48,8 @@ def cut(work: np.ndarray, usual_rows: int, shares: int, multiple: int) -> list[i
     ]
 
 
-def pack_bands(format: Format, matrix: Matrix, edges: Sequence[int], stored: str = "float32") -> Bands:
-    source = matrix.dense() if format.is_dense else matrix.csr
-    packed = [format.pack(Matrix(source[start:end])) for start, end in pairwise(edges)]
-    packed = [(*band[:-1], narrowed(band[-1], stored)) if band[-1].dtype == np.float32 else band for band in packed]
+def pack_bands(format: Format, matrix: Matrix, edges: Sequence[int]) -> Bands:
+    packed = [format.pack(band) for band in format.in_bands(matrix, edges)]
     sizes = np.array([[math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT for array in band] for band in packed])
     offsets = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
     data = _aligned_zeros(int(sizes.sum()) + _ALIGNMENT)

@@ -14,11 +14,8 @@ from sparsec.sparsity.pattern import Pattern
 class Csr(Format):
     """Where each row starts, then the column and the value of each non-zero."""
 
+    family = "csr"
     index: str = "uint16"
-
-    @property
-    def name(self) -> str:
-        return "csr"
 
     def refusal(self, pattern: Pattern) -> str | None:
         if pattern.columns - 1 > np.iinfo(self.index).max:

@@ -13,12 +13,9 @@ from sparsec.sparsity.pattern import Pattern
 class Dense(Format):
     """For each tile of columns: groups of `height` rows, each stored column by column, then the rows left over."""
 
+    family = "dense"
     height: int = 6
     tile: int = 96
-
-    @property
-    def name(self) -> str:
-        return "dense"
 
     @property
     def row_multiple(self) -> int:

@@ -24,6 +24,10 @@ class Ell(Tiled):
     """
 
     @property
+    def family(self) -> str:
+        return "ell" if self.block == (1, 1) else "bell"
+
+    @property
     def name(self) -> str:
         return "ell" if self.block == (1, 1) else "bell{}x{}".format(*self.block)
 

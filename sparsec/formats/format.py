@@ -1,7 +1,8 @@
 """What every storage format offers."""
 
-import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,22 +12,18 @@ from sparsec.sparsity.pattern import Pattern
 Arrays = tuple[np.ndarray, ...]
 
 
-def family_of(name: str) -> str:
-    """Of a format's name, which is all that a stored module keeps of it."""
-    return re.split("[^a-z]", name)[0]
-
-
 class Named(ABC):
     """What a layer can be given: a frozen dataclass whose repr keys generated code and tuning records."""
 
     @property
     @abstractmethod
-    def name(self) -> str:
-        """Lower case, and starting with the family: "dense", "bsr4x1"."""
+    def family(self) -> str:
+        """In lower case: "dense", "bsr"."""
 
     @property
-    def family(self) -> str:
-        return family_of(self.name)
+    def name(self) -> str:
+        """With the sizes that tell the members of a family apart: "bsr4x1"."""
+        return self.family
 
     @property
     def is_dense(self) -> bool:
@@ -34,9 +31,8 @@ class Named(ABC):
 
     @property
     def spellings(self) -> set[str]:
-        """What a user may call it: "bsr1x4-int8" is also "bsr1x4" and "bsr", and "nm2:4" is also "2:4"."""
-        stored = re.split("[-+]", self.name)[0]
-        return {self.name, stored, self.family, *re.findall(r"\d+:\d+", stored)}
+        """What a user may call it."""
+        return {self.name, self.family}
 
 
 class Format(Named):
@@ -59,6 +55,11 @@ class Format(Named):
     def refusal(self, pattern: Pattern) -> str | None:
         """Why it cannot hold this weight."""
         return None
+
+    def in_bands(self, matrix: Matrix, edges: Sequence[int]) -> Iterable[Matrix]:
+        """What `pack` is to be given for the rows between each two edges."""
+        source = matrix.dense() if self.is_dense else matrix.csr
+        return (Matrix(source[start:end]) for start, end in pairwise(edges))
 
     def values(self, pattern: Pattern) -> float:
         """An estimate of how many it stores, zeros included."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsec.formats.ell import Ell
 from sparsec.formats.format import Arrays, Format
-from sparsec.formats.sell import Sell
+from sparsec.formats.sliced import Sell
 from sparsec.formats.tiled import ranks
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
@@ -19,12 +19,9 @@ _FILLED = 0.6  # of the rows must have an entry for a step of the ELL part
 class Hyb(Format):
     """The index arrays of `Ell`, those of the tail in sliced ELL, and then the values of both."""
 
+    family = "hyb"
     height: int = 1
     tile: int = 96
-
-    @property
-    def name(self) -> str:
-        return "hyb"
 
     @property
     def head(self) -> Ell:

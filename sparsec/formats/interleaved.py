@@ -17,11 +17,8 @@ _USUAL_BAND = 512
 class Interleaved(Sliced):
     """A slice is as tall as a vector, so one token can take its lanes from the rows. Repeated members hold zeros."""
 
+    family = "sell"
     height: int = 8
-
-    @property
-    def name(self) -> str:
-        return "sell"
 
     def blocks(self, pattern: Pattern) -> float:
         """With the padding, which sorting limits to half a slice of the longest row in each band."""

@@ -18,9 +18,7 @@ class Lookup(Format):
 class DenseLookup(Lookup):
     """[input][output]."""
 
-    @property
-    def name(self) -> str:
-        return "dense"
+    family = "dense"
 
     def values(self, pattern: Pattern) -> float:
         return pattern.rows * pattern.columns
@@ -39,11 +37,8 @@ class DenseLookup(Lookup):
 class CscLookup(Lookup):
     """Where each input starts, then the output and the value of each non-zero."""
 
+    family = "csc"
     index: str = "uint16"
-
-    @property
-    def name(self) -> str:
-        return "csc"
 
     def refusal(self, pattern: Pattern) -> str | None:
         if pattern.rows - 1 > np.iinfo(self.index).max:

@@ -20,6 +20,7 @@ class NOfM(Format):
     A group with fewer is padded with zeros at its own first position. The last row fills up the last `height`.
     """
 
+    family = "nm"
     n: int
     m: int
     height: int = 1
@@ -28,6 +29,10 @@ class NOfM(Format):
     @property
     def name(self) -> str:
         return f"nm{self.n}:{self.m}"
+
+    @property
+    def spellings(self) -> set[str]:
+        return {*super().spellings, f"{self.n}:{self.m}"}
 
     @property
     def word(self) -> np.dtype:

@@ -29,6 +29,7 @@ class RegisterTiles(Tiled):
     - values: in the same order, one for each row of the subset
     """
 
+    family = "tiles"
     height: int = 2
 
     @property

@@ -1,4 +1,4 @@
-"""Storage shared by sliced ELL and BSR: blocks, cut into tiles of columns, with rows sorted by length."""
+"""Sliced ELL and BSR: blocks, cut into tiles of columns, with rows sorted by length."""
 
 import math
 from dataclasses import dataclass
@@ -79,3 +79,21 @@ class Sliced(Tiled):
         repeats = np.ones(len(ordered), np.int64)
         repeats[np.cumsum(per_tile)[per_tile > 0] - 1] += -per_tile[per_tile > 0] % self.height
         return np.repeat(ordered, repeats).reshape(-1, self.height), -(-per_tile // self.height)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sell(Sliced):
+    """Sliced ELL, the usual choice for unstructured zeros."""
+
+    family = "sell"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bsr(Sliced):
+    """Block sparse rows: one index for each block, and one load of the input for all of a block's rows."""
+
+    family = "bsr"
+
+    @property
+    def name(self) -> str:
+        return "bsr{}x{}".format(*self.block)

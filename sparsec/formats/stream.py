@@ -32,6 +32,10 @@ class Stream(Format):
     every_row: bool = False  # the first tile lists even the empty rows, so that it can set the sums
 
     @property
+    def family(self) -> str:
+        return "sell" if self.gathered else "bsr"
+
+    @property
     def name(self) -> str:
         return "sell" if self.gathered else f"bsr1x{self.word.inputs}"
 

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sparsec.formats.format import Named
-from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.offers import Layout, Offer
 from sparsec.passes.graph import Var
 from sparsec.passes.lower.operators import Lowering
@@ -18,6 +17,7 @@ class Method(ABC):
     """It is only ever given layers that it takes, and formats that it offered."""
 
     layout: ClassVar[Layout]  # of the activations that its kernels read and write
+    families: ClassVar[tuple[str, ...]] = ()  # that a user may name, besides those of `formats`
     rounds_input: ClassVar[bool] = False  # it quantises an integer layer's input itself
 
     @property
@@ -52,33 +52,3 @@ class Method(ABC):
     def reads_halves(self, format: Any) -> bool:
         """Whether it rounds its input to fp16."""
         return False
-
-
-class ListedMethod(Method):
-    """One that bids with each format of a list."""
-
-    @abstractmethod
-    def seconds(self, site: Site, format: Any, tokens: int) -> float:
-        """For one call, on one core."""
-
-    def candidates(self, site: Site) -> Sequence[Any]:
-        return self.formats(site.threads)
-
-    def in_reserve(self, site: Site, format: Any) -> bool:
-        """Whether it must be asked for."""
-        return False
-
-    def offers(self, site: Site) -> Iterable[Offer]:
-        return [self.offer(site, format) for format in self.candidates(site)]
-
-    def offer(self, site: Site, format: Any) -> Offer:
-        reserve = self.in_reserve(site, format)
-        if refusal := format.refusal(site.pattern):
-            return Offer(self, format, refusal=refusal, reserve=reserve)
-        seconds, size = self.seconds(site, format, site.tokens), self.bytes(site, format)
-        others = site.single_calls and site.single_calls * self.seconds(site, format, 1)
-        return Offer(self, format, seconds, size, other_seconds=others, reserve=reserve)
-
-    def bytes(self, site: Site, format: Any) -> int:
-        spared = 4 - VALUE_BYTES[site.layer.stored]
-        return round(format.bytes(site.pattern) - spared * format.values(site.pattern))

@@ -35,7 +35,7 @@ class Layer:
     offers: tuple[Offer, ...] = ()  # all that were considered, for the tuner
     plan: LayerPlan | None = None
     merged: tuple[str, ...] = ()  # names of other layers whose rows the weight holds too
-    stored: str = "float32"  # the type that holds the weight's values exactly: a key of `formats.narrow.VALUE_BYTES`
+    stored: str = "float32"  # the type that holds the weight's values exactly: that of a `Widened` encoding
 
     @property
     def layout(self) -> Layout | None:

@@ -1,6 +1,7 @@
 """A small vocabulary for writing kernels as plain C-like TIR functions: pointers, registers and loops."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -243,7 +244,8 @@ def function(family: str, key: object) -> Iterator[Function]:
     for name, value in (("device_id", 0), ("device_type", 1)):  # TVM asks for them to allocate scratch
         body = tirx.AttrStmt("default", name, tirx.const(value, "int32"), body)
     body = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
-    attributes = {"global_symbol": f"{family}_{digest}", "calling_conv": 0, "tirx.is_scheduled": True}
+    symbol = re.sub(r"\W", "_", family.replace(":", "of"))
+    attributes = {"global_symbol": f"{symbol}_{digest}", "calling_conv": 0, "tirx.is_scheduled": True}
     declared.built = unnamed.with_body(body).with_attrs(
         attributes | ({_CALLEES: [*callees.values()]} if callees else {})
     )

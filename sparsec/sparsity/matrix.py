@@ -41,6 +41,11 @@ class Matrix:
         return _compress(self._values)
 
     @property
+    def values(self) -> np.ndarray:
+        """All that are not zero, with the zeros or without, whichever is cheaper."""
+        return self.csr.data if self.sparsity > 0.5 else self.dense()
+
+    @property
     def used_rows(self) -> np.ndarray:
         full = 0 < self.nonzeros == self.size
         return np.ones(self.shape[0], bool) if full else np.diff(self.csr.indptr) > 0

@@ -51,8 +51,11 @@ class QuantisedMatrix(Matrix):
             self.levels, np.repeat(self.scales, self.group, axis=1)[:, : self.shape[1]], dtype=np.float32
         )
 
+    def rows(self, rows: slice) -> "QuantisedMatrix":
+        return QuantisedMatrix(self.levels[rows], self.scales[rows], self.group)
+
     def dense_rows(self, rows: slice) -> np.ndarray:
-        return QuantisedMatrix(self.levels[rows], self.scales[rows], self.group).dense()
+        return self.rows(rows).dense()
 
     def scaled(self, factors: np.ndarray) -> "QuantisedMatrix":
         scales = self.scales * np.asarray(factors, np.float32).reshape(-1, 1)

@@ -19,7 +19,8 @@ _TARGETS: dict[str, Callable[[Any, Options], Target]] = {"cpu": cpu_target, "cud
 def target_for(options: Options, device: Cpu | Gpu | None = None) -> Target:
     """For the given processor, or else the fastest that the options name."""
     target = _TARGETS[options.target](device or options.devices()[0], options)
-    return replace(target, foreign_formats=listed_formats())
+    families = tuple(family for method in cpu_methods(next(iter(CPUS.values()))) for family in method.families)
+    return replace(target, foreign_formats=listed_formats(), foreign_families=families)
 
 
 def listed_formats() -> tuple[Named, ...]:

@@ -23,6 +23,8 @@ from sparsec.passes.lower.tied_tables import share_tied_tables
 from sparsec.schedules.cpu.cache import append_kernel, convert_kernel, converts_halves
 from sparsec.schedules.cpu.default.library import cpu_library
 from sparsec.schedules.cpu.encodings import encodings_of
+from sparsec.schedules.cpu.encodings.levels import Levels
+from sparsec.schedules.cpu.integer.dot import dot_for
 from sparsec.schedules.cpu.padding import keep_tokens
 from sparsec.targets.target import Rates, Target
 
@@ -49,14 +51,14 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         *panel_methods(cpu),
         *(method for encoding in encodings_of(cpu) for method in methods_in(encoding, panel_methods(cpu))),
         few_tokens.DenseRows(cpu),
-        GroupedRows(cpu),
+        GroupedRows(cpu, panel_methods(cpu)),
         few_tokens.BitmaskRows(cpu),
         few_tokens.SellRows(cpu),
         few_tokens.SwitchedRows(cpu),
         few_tokens.CscRows(cpu),
         sparse_input.DenseLookups(cpu),
         sparse_input.CscLookups(cpu),
-        UnfoldedConvolution(cpu),
+        UnfoldedConvolution(cpu, methods_in(Levels(dot_for(cpu)), panel_methods(cpu))),
         DepthwiseConvolution(cpu),
         TiledConvolution(cpu),
         *(TiledConvolution(cpu, encoding) for encoding in encodings_of(cpu) if encoding.word == Word(1, "int16")),
@@ -86,7 +88,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         shortlist=lambda site, offers: weigh_precision(site, shortlist(site, offers)),
         rewrites=(route_experts(),),
         layouts=(
-            share_tied_tables(cpu),
+            share_tied_tables(),
             keep_caches(options.precision, caches),
             assign_layouts(),
             lower_attention(cpu),

@@ -45,3 +45,4 @@ class Target:
     rounds_attention: bool = False  # its attention kernel can quantise the scores
     keep_tokens: Builder | None = None  # the kernel that finds a batch's real tokens, if padding is to be skipped
     foreign_formats: tuple[Named, ...] = ()  # others have them, so that naming one is not a slip of the pen
+    foreign_families: tuple[str, ...] = ()  # likewise, of the formats that depend on the layer

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparsec import progress
-from sparsec.compiler import Plan, compile_model
-from sparsec.formats.format import family_of
+from sparsec.compiler import Compiled, Plan, compile_model
 from sparsec.frontend.models import Model, open_model
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
@@ -61,12 +60,13 @@ def profile(
     check_seconds(seconds)
     source, inputs = open_model(model, inputs, options.input_shapes)
     check_outputs(source, trace, report, csv)
-    module, feeds, analysis = _compile(source, options, inputs)
+    compiled, feeds, analysis = _compile(source, options, inputs)
+    module = compiled.module
     runs: list[Run] = []
     dense_runs: list[Run] = []
     calls: dict[str, Callable[[], object]] = {"run": lambda: module.run(None, feeds)}
     calls["kernels"] = _recorder(module, feeds, runs)
-    if dense and any(family_of(layer.format) != "dense" for layer in module.layers):
+    if dense and not all(layer.dense for layer in compiled.layers):
         plain = replace(options, format="dense", layer_formats={}, tune=False, verify=False, dump_ir=None)
         calls["dense"] = _recorder(compile_model(source, plain).module, feeds, dense_runs)
     if peer := onnxruntime_call(source, feeds, module.threads):
@@ -106,14 +106,14 @@ def profile(
 
 def _compile(
     source: Source, options: Options, inputs: Mapping[str, Any] | None
-) -> tuple[Module, Mapping[str, Any], Analysis]:
+) -> tuple[Compiled, Mapping[str, Any], Analysis]:
     plans: list[Plan] = []
-    module = compile_model(source, replace(options, verify=False), inspect=plans.append).module
-    feeds = inputs_for(source, module, options.input_shapes, inputs)
+    compiled = compile_model(source, replace(options, verify=False), inspect=plans.append)
+    feeds = inputs_for(source, compiled.module, options.input_shapes, inputs)
     analysis = analyze_plan(plans.pop(), shapes_of(feeds))
     if options.verify:
-        verify(source, module, feeds, weights=options.weights)
-    return module, feeds, analysis
+        verify(source, compiled.module, feeds, weights=options.weights)
+    return compiled, feeds, analysis
 
 
 def _next_token(

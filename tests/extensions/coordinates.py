@@ -13,7 +13,7 @@ from sparsec.schedules.tir import index, let, loop, view
 
 @dataclass(frozen=True)
 class Coo(Format):
-    name = "coo"
+    family = "coo"
 
     def bytes(self, pattern):
         return 4 + 12 * pattern.nonzeros
@@ -32,9 +32,6 @@ class Coo(Format):
 class CooPanels(PanelProduct):
     def formats(self, threads):
         return [Coo()]
-
-    def formats_in(self, encoding, pattern):
-        return [Coo()] if encoding.word.inputs == 1 and not encoding.scales_tiles else []
 
     def walk(self, format, pattern, vectors):
         each = pattern.nonzeros

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from sparsec.formats.bsr import Bsr
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
@@ -12,7 +11,7 @@ from sparsec.formats.few_tokens.gathered import FewTokenSell
 from sparsec.formats.hyb import Hyb
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
-from sparsec.formats.sell import Sell
+from sparsec.formats.sliced import Bsr, Sell
 from sparsec.hardware import CPUS
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern

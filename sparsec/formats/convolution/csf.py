@@ -36,6 +36,8 @@ class Csf(Format):
     height: int = 1
     family: str = "csf"  # "dense" stores zeros too, and leaves out only whole rows and columns
 
+    terms = spread = 1  # as `Winograd` has them: the products that make up a sum, and the pixels that a lane stands for
+
     @property
     def name(self) -> str:
         return f"bsr{self.block}x1" if self.family == "bsr" else self.family
@@ -50,9 +52,12 @@ class Csf(Format):
         return None
 
     @property
-    def spread(self) -> int:
-        """Output pixels, side by side, that a lane stands for."""
-        return 1
+    def term(self) -> "Csf":
+        return self
+
+    @property
+    def staging(self) -> Tiling:
+        return self.tiling
 
     @property
     def sums(self) -> int:

@@ -13,9 +13,7 @@ from sparsec.sparsity.pattern import Pattern
 class Direct(Format):
     """For plain loops, which take any convolution."""
 
-    @property
-    def name(self) -> str:
-        return "dense"
+    family = "dense"
 
     def bytes(self, pattern: Pattern) -> int:
         return 4 * pattern.rows * pattern.columns

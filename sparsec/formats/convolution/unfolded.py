@@ -1,6 +1,6 @@
 """An integer convolution as a product with the unfolded image, which has a line for each channel and window tap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,19 @@ class Unfolded(Format):
     window: Window
     lines: Lines
     whole_groups: bool = False  # a dense layer of several groups: the sparse product skips what lies between them
+    multiply: Any = field(default=None, repr=False, compare=False)  # the product's TIR, as its method gave it
+
+    @property
+    def family(self) -> str:
+        return "dense" if self.whole_groups else str(self.product.family)
 
     @property
     def name(self) -> str:
-        return "dense-int8" if self.whole_groups else str(self.product.name)
+        return f"dense-{self.product.encoding.name}" if self.whole_groups else str(self.product.name)
+
+    @property
+    def spellings(self) -> set[str]:
+        return super().spellings if self.whole_groups else set(self.product.spellings)
 
     def bytes(self, pattern: Pattern) -> int:
         return int(self.product.bytes(pattern))

@@ -29,6 +29,7 @@ def filter_terms(outputs: int) -> np.ndarray:
 class Winograd(Format):
     """Each tile of channels is stored as a tile of `term` for each term: a dense convolution of the other taps."""
 
+    family = "dense"
     tiling: Tiling  # tall, with a multiple of `outputs[0]` vectors. A lane stands for `outputs[1]` pixels
     channels: int
     block: int
@@ -44,10 +45,6 @@ class Winograd(Format):
         down = window.size[0] == 3 and window.strides[0] == window.dilations[0]
         across = (window.size[1], window.strides[1], window.dilations[1]) == (3, 1, 1)
         return (down or outputs[0] == 1) and (across or outputs[1] == 1)
-
-    @property
-    def name(self) -> str:
-        return "dense"
 
     @property
     def row_multiple(self) -> int:

@@ -1,15 +1,18 @@
 """What every GPU format can do."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sparsec.formats.cuda.values import Codes
+from sparsec.formats.format import Named
 from sparsec.sparsity.matrix import Matrix
 
 Arrays = dict[str, np.ndarray]
+
+CHUNK_BYTES = 16  # the widest load of one thread
 
 
 @dataclass(frozen=True)
@@ -22,16 +25,12 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuFormat(ABC):
+class GpuFormat(Named):
     priced_as: ClassVar[str] = "dense"  # formats whose kernels cost alike share their prices
     expanding: ClassVar[float] = 0  # the work of putting one weight in its place, where that of a bitmask is 1
 
     half: bool = False  # the kernel multiplies fp16 numbers
     codes: Codes | None = field(default=None, repr=False)  # if it does not read them as such
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
 
     @property
     def dtype(self) -> np.dtype:
@@ -48,6 +47,10 @@ class GpuFormat(ABC):
 
     def encoded(self, values: np.ndarray) -> np.ndarray:
         return self.codes.of(values) if self.codes else values.astype(self.dtype, copy=False)
+
+    def stride(self, inputs: int) -> int:
+        """The values of a dense row, which is a whole number of chunks."""
+        return round_up(max(inputs, 1), 8 * CHUNK_BYTES // self.value_bits)
 
     def refusal(self, weight: Matrix) -> str | None:
         """Why this format cannot hold the weight."""

@@ -8,19 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsec.formats.cuda.base import Arrays, Load, round_up
-from sparsec.formats.cuda.dense import CHUNK_BYTES, SLICE_ROWS, Fragments, fragments
+from sparsec.formats.cuda.base import CHUNK_BYTES, Arrays, Load, round_up
+from sparsec.formats.cuda.dense import SLICE_ROWS, Fragments, fragments
 from sparsec.sparsity.matrix import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bitmask(Fragments):
+    family = "bitmask"
     priced_as = "bitmask"
     expanding = 1
-
-    @property
-    def name(self) -> str:
-        return "bitmask"
+    masked = True
 
     @property
     def mask_words(self) -> int:

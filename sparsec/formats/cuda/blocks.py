@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsec.formats.cuda.base import Arrays, Load
-from sparsec.formats.cuda.dense import CHUNK_BYTES, SLICE_ROWS, STAGE_BYTES, Fragments
+from sparsec.formats.cuda.base import CHUNK_BYTES, Arrays, Load
+from sparsec.formats.cuda.dense import SLICE_ROWS, STAGE_BYTES, Fragments
 from sparsec.sparsity.matrix import Matrix
 
 STAGE_BLOCKS = STAGE_BYTES // CHUNK_BYTES
@@ -19,6 +19,7 @@ NO_BLOCK = -1
 @dataclass(frozen=True, kw_only=True)
 class Blocks(Fragments):
     priced_as = "blocks"
+    gathers = True
 
     rows: int
     uniform: bool = False  # blocked ELL: every band has as many stages as the fullest, and none needs a start
@@ -28,8 +29,12 @@ class Blocks(Fragments):
         return CHUNK_BYTES // self.dtype.itemsize
 
     @property
+    def family(self) -> str:  # type: ignore[override]
+        return "bell" if self.uniform else "bsr"
+
+    @property
     def name(self) -> str:
-        return f"{'bell' if self.uniform else 'bsr'}{self.rows}x{self.columns}"
+        return f"{self.family}{self.rows}x{self.columns}"
 
     def load(self, weight: Matrix) -> Load:
         stages = self._stages(self._occupied(weight))

@@ -22,6 +22,7 @@ _SHORTEST_SPLIT = 32
 class Csr(GpuFormat):
     """Padding is the value 0 in the column just past the last, which kernels read as 0: it spreads no NaN."""
 
+    family = "csr"
     priced_as = "sparse"
 
     split: bool = False  # cut long rows into segments of about the mean row's length

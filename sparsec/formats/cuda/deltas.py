@@ -19,11 +19,8 @@ _LONGEST_STEP = 16
 class Deltas(GpuFormat):
     """A row starts just before its first column. Zeros fill its last group, and may lie past the last column."""
 
+    family = "delta"
     priced_as = "sparse"
-
-    @property
-    def name(self) -> str:
-        return "delta"
 
     def refusal(self, weight: Matrix) -> str | None:
         return f"it has more than {MOST_INPUTS:,} inputs" if weight.shape[1] > MOST_INPUTS else None

@@ -11,7 +11,6 @@ from sparsec.sparsity.matrix import Matrix
 
 SLICE_ROWS = 16  # the M of one mma instruction
 STAGE_BYTES = 128  # of each row, for one turn of a tensor-core kernel's main loop
-CHUNK_BYTES = 16  # the widest load of one thread
 GROUP_WORDS = 20  # of a slice: 16 scales and then 16 zero-points, rows g and g + 8 side by side
 
 
@@ -32,10 +31,7 @@ def fragments(values: np.ndarray, row_bytes: int = STAGE_BYTES) -> np.ndarray:
 class DenseRows(GpuFormat):
     """Row-major, each row a whole number of chunks."""
 
-    name = "dense"
-
-    def stride(self, inputs: int) -> int:
-        return round_up(max(inputs, 1), 8 * CHUNK_BYTES // self.value_bits)
+    family = "dense"
 
     def load(self, weight: Matrix) -> Load:
         stride = self.stride(weight.shape[1])
@@ -52,11 +48,11 @@ class Fragments(GpuFormat):
     A slice's stage holds its values, then what the format adds to place them, then its groups' scales and zero-points.
     """
 
+    family = "dense"
+    metadata_words: ClassVar[int] = 0  # of a slice's stage, for the sparse instructions
+    masked: ClassVar[bool] = False  # only its non-zeros are stored, after a bit for each weight
+    gathers: ClassVar[bool] = False  # a stage's chunks of inputs are listed, and are not the next in the row
     registers: ClassVar[int] = 8  # of a lane, for half a stage
-
-    @property
-    def name(self) -> str:
-        return "dense"
 
     @property
     def stage_inputs(self) -> int:
@@ -79,7 +75,7 @@ class Fragments(GpuFormat):
     @property
     def stage_words(self) -> int:
         """Of one slice."""
-        return self.value_words + self.groups * GROUP_WORDS
+        return self.value_words + self.metadata_words + self.groups * GROUP_WORDS
 
     def load(self, weight: Matrix) -> Load:
         rows, columns = round_up(weight.shape[0], SLICE_ROWS), round_up(weight.shape[1], self.stage_inputs)

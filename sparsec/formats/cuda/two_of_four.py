@@ -20,17 +20,16 @@ _KEPT = np.array([_kept(mask) for mask in range(16)], np.uint8)
 class TwoOfFour(Fragments):
     """A word of metadata for each lane follows a stage's values."""
 
+    name = "nm2:4"
+    family = "nm"
     priced_as = "sparse"
 
     registers = 4
+    metadata_words = 32
 
     @property
-    def name(self) -> str:
-        return "nm2:4"
-
-    @property
-    def stage_words(self) -> int:
-        return super().stage_words + 32
+    def spellings(self) -> set[str]:
+        return {*super().spellings, "2:4"}
 
     def refusal(self, weight: Matrix) -> str | None:
         if not self.half:

@@ -57,5 +57,5 @@ def grouped_codes(weight: Matrix, widest_group: int) -> Codes | None:
 
 
 def _is_whole(weight: Matrix) -> bool:
-    values = weight.csr.data if weight.sparsity > 0.5 else weight.dense()
+    values = weight.values
     return all(np.array_equal(part, np.clip(np.rint(part), -255, 255)) for part in (values[:8], values))

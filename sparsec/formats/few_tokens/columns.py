@@ -23,13 +23,10 @@ _LEAD_IN = 4  # the bitmask kernel reads this many values before a column's firs
 class DenseColumns(RowFormat):
     """`values` is [band][input][row]."""
 
+    family = "dense"
     array_names = ("cuts", "values")
 
     tallest: int = 256
-
-    @property
-    def name(self) -> str:
-        return "dense"
 
     def refusal(self, pattern: Pattern) -> None:
         return None
@@ -57,13 +54,10 @@ class BitmaskColumns(RowFormat):
     the values of each byte's upper half start, counted from the last such place among the previous four.
     """
 
+    family = "bitmask"
     array_names = ("cuts", "masks", "starts", "values")
 
     guided: bool = True
-
-    @property
-    def name(self) -> str:
-        return "bitmask"
 
     def pack_bands(self, matrix: Matrix, cuts: np.ndarray) -> Named:
         masks, lengths, values = [], [], [np.zeros(_LEAD_IN, np.float32)]
@@ -94,6 +88,7 @@ class BitmaskColumns(RowFormat):
 class Csc(RowFormat):
     """Blocks of `height` rows by one input. `starts` finds each [band][input]; `rows` count from the band's first."""
 
+    family = "csc"
     array_names = ("cuts", "starts", "rows", "values")
 
     height: int = 1

@@ -25,11 +25,8 @@ class FewTokenSell(RowFormat):
     that a lane adds to. Padding reads the column after the last, which the kernel sets to zero.
     """
 
+    family = "sell"
     array_names: ClassVar[tuple[str, ...]] = ("cuts", "slices", "steps", "lanes", "columns", "values")
-
-    @property
-    def name(self) -> str:
-        return "sell"
 
     def row_work(self, matrix: Matrix) -> np.ndarray:
         return np.diff(matrix.csr.indptr) + _ROW_WORK
@@ -58,13 +55,11 @@ class FewTokenSell(RowFormat):
 class CscOrSell(FewTokenSell):
     """The layer twice over: as CSC for a call whose inputs are mostly zero, and as sliced ELL for the others."""
 
+    family = "csc"
+    name = "csc+sell"
     array_names = ("cuts", "csc_starts", "csc_rows", "csc_values", *FewTokenSell.array_names[1:])
 
     tallest: int = 4096
-
-    @property
-    def name(self) -> str:
-        return "csc+sell"
 
     def pack_bands(self, matrix: Matrix, cuts: np.ndarray) -> Named:
         columns = Csc().pack_bands(matrix, cuts)

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sparsec.formats.few_tokens.base import Named, starts_of
-from sparsec.formats.few_tokens.grouped import SHORTEST_SPAN, STREAMS, Coding, Grouped
+from sparsec.formats.few_tokens.grouped import SHORTEST_SPAN, STREAMS, Grouped
 from sparsec.sparsity.pattern import Pattern
 from sparsec.sparsity.quantised import QuantisedMatrix
+
+if TYPE_CHECKING:
+    from sparsec.schedules.cpu.encodings.grouped import GroupedLevels
 
 WINDOW = 16  # inputs
 SLAB = 16  # rows
@@ -27,15 +31,17 @@ class GroupedWindows(Grouped):
     `starts` finds each tile's steps, and `steps` is their number. Every span has a step, and no step is in two.
     """
 
+    family = "window"
+    name = "window-int4"
     array_names = ("cuts", "steps", "starts", "moves", "zeros", "scales", "entries")
 
     slab: int = SLAB
     steps: int = field(default=0, compare=False, repr=False)  # of all slabs, for the weight that it was fitted to
 
     @staticmethod
-    def fitted(matrix: QuantisedMatrix, coding: Coding, threads: int) -> "GroupedWindows":
-        if coding.bits > 4 or matrix.sparsity <= _LEAST_ZEROS:
-            safe = replace(coding, span=min(coding.span, 2 * SHORTEST_SPAN if coding.zero else SHORTEST_SPAN))
+    def fitted(matrix: QuantisedMatrix, coding: "GroupedLevels", threads: int) -> "GroupedWindows":
+        if coding.level_bits > 4 or matrix.sparsity <= _LEAST_ZEROS:
+            safe = replace(coding, span=min(coding.span, 2 * SHORTEST_SPAN if coding.zero_point else SHORTEST_SPAN))
             return GroupedWindows(coding=safe, threads=threads, steps=round(_SLACK * matrix.nonzeros / STEP_BYTES))
         rows = -(-matrix.shape[0] // (STREAMS * SLAB)) * STREAMS * SLAB
         levels = coding.levels(matrix, rows)
@@ -45,12 +51,8 @@ class GroupedWindows(Grouped):
         steps = _tile_steps(_cell_steps(list(_sweep(levels)), levels.shape)).sum() * STREAMS
         return GroupedWindows(coding=coding, threads=threads, steps=int(steps))
 
-    @property
-    def name(self) -> str:
-        return "window-int4"
-
     def refusal(self, pattern: Pattern) -> str | None:
-        if self.coding.bits > 4:
+        if self.coding.level_bits > 4:
             return "its levels need over 4 bits"
         return super().refusal(pattern)
 

@@ -9,14 +9,12 @@ import numpy as np
 from sparsec.costs.cost_model import Work, priced
 from sparsec.costs.panels import panel_work
 from sparsec.formats.format import Format
-from sparsec.methods.cpu.base import CountedMethod
 from sparsec.methods.cpu.panels import Feed, PanelMethod, PanelProduct
 from sparsec.offers import Offer
 from sparsec.ops.quantised import IntegerLinear
 from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.encodings.encoded import Encoded
 from sparsec.schedules.cpu.encodings.encoding import Encoding
-from sparsec.schedules.cpu.panel_layer import Stage
 from sparsec.schedules.cpu.products import unit_of
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
@@ -27,18 +25,22 @@ _OUTLIER, _WORTH_THE_RISK = 2.5, 1.65  # a loudness, and a speed-up
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 48, 16
 
 
-def methods_in(encoding: Encoding, hosts: Iterable[PanelProduct]) -> list["EncodedPanels"]:
-    return [EncodedPanels(host.cpu, host, encoding) for host in hosts]
+def methods_in(encoding: Encoding, hosts: Iterable[PanelProduct]) -> tuple["EncodedPanels", ...]:
+    return tuple(EncodedPanels(host.cpu, host, encoding) for host in hosts)
 
 
 @dataclass(frozen=True)
-class EncodedPanels(PanelMethod, CountedMethod):
+class EncodedPanels(PanelMethod):
     host: PanelProduct
     encoding: Encoding
 
     @property
     def bits(self) -> int:
         return self.encoding.bits
+
+    @property
+    def multiply(self) -> Any:
+        return self.host.multiply
 
     @property
     def rounds_input(self) -> bool:  # type: ignore[override]
@@ -51,16 +53,16 @@ class EncodedPanels(PanelMethod, CountedMethod):
 
     def formats_for(self, pattern: Pattern, loudness: np.ndarray | None = None) -> list[Encoded]:
         encoding = self.encoding.fitted(pattern.live_density)
-        balance = loudness if encoding.scales_tiles else None
+        balance = loudness if encoding.scales_tiles and encoding.converts else None
         return [Encoded(format, encoding, balance) for format in self.host.formats_in(encoding, pattern)]
 
     def offers(self, site: Site) -> Iterator[Offer]:
+        if refusal := self.host.refusal_in(self.encoding):
+            pairs = (Encoded(format, self.encoding) for format in self.host.formats(site.threads))
+            yield from (Offer(self, pair, refusal=refusal, reserve=True) for pair in pairs if site.names(pair))
         for format in self.formats_for(site.pattern, site.loudness):
             offer = self.offer(site, format)
             yield offer if offer.refusal or self.encoding.exact else replace(offer, refusal=_too_lossy(site, format))
-
-    def bytes(self, site: Site, format: Encoded) -> int:
-        return format.bytes(site.pattern)
 
     def work(self, site: Site, format: Encoded, tokens: int, density: float = 1.0) -> Work:
         return self._work(format, site.layer.weight, site.pattern, tokens)
@@ -75,15 +77,12 @@ class EncodedPanels(PanelMethod, CountedMethod):
     def variants(self, format: Encoded) -> list[Encoded]:
         """Where a tile has a scale, a longer one would be less accurate."""
         longest = format.group if format.encoding.scales_tiles else np.inf
-        others: Any = self.host.variants(format.format)
+        others: Any = () if format.encoding.tile else self.host.variants(format.format)
         return [replace(format, format=other) for other in others if other.tile <= longest]
 
-    def stage(self, format: Any, stage: Stage) -> Stage:
-        return replace(stage, format=format.format, multiply=self.host.multiply, conversion=format.conversion)
-
-    def feed(self, layer: Any, format: Any) -> Feed:
+    def feed(self, layer: Any, format: Any) -> Feed | None:
         factors = None if format.loudness is None else (1 / format.loudness).astype(np.float32).tobytes()
-        return Feed(format.conversion, layer.rounding if self.encoding.exact else None, factors)
+        return format.conversion and Feed(format.conversion, layer.rounding if self.encoding.exact else None, factors)
 
     def _work(self, format: Encoded, weight: Matrix, pattern: Pattern, tokens: int) -> Work:
         inner: Format = format.format
@@ -113,7 +112,7 @@ def _minding_outliers(site: Site, offers: list[Offer]) -> list[Offer]:
     wider = min(offer.cost for offer in offers if offer.method.bits > 8 and not offer.refusal)
 
     def refused(offer: Offer) -> bool:
-        optional = offer.method.bits == 8 and not offer.method.rounds_input and site.asked != offer.format.name
+        optional = offer.method.bits == 8 and not offer.method.rounds_input and not site.names(offer.format)
         return optional and not offer.refusal and offer.cost * _WORTH_THE_RISK > wider
 
     why = "its input has outliers, and 8 bits would gain too little to risk them"

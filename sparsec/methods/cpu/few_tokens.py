@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -21,9 +22,13 @@ from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import tokens_of
+from sparsec.schedules.cpu.encodings.encoded import encoded
 from sparsec.schedules.cpu.few_tokens import paths
+from sparsec.schedules.cpu.few_tokens.columns import BitmaskColumn, DenseColumn
+from sparsec.schedules.cpu.few_tokens.expanded import Reader
 from sparsec.schedules.cpu.few_tokens.lanes import expansion_table
-from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK, named_arrays, row_chain, row_layer
+from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK, row_chain, row_layer
+from sparsec.schedules.cpu.few_tokens.lookup import lookup_kernel
 from sparsec.schedules.cpu.few_tokens.paths import MOST_LISTED_TOKENS, NARROW, SWITCH_DENSITY, WIDE
 from sparsec.sparsity.pattern import Pattern
 
@@ -63,11 +68,22 @@ class RowMethod(CountedMethod):
 
     def arrays(self, layer: Linear, format: Any) -> dict[str, np.ndarray]:
         """All that its routines read."""
-        return named_arrays(format, format.pack(layer.weight), layer.stored)
+        return dict(zip(format.array_names, encoded(format, layer.stored).pack(layer.weight), strict=True))
+
+    def reader(self, format: Any) -> Reader:
+        """Of a dense format."""
+        return DenseColumn
+
+    def look_up(self, layer: Any) -> Call:
+        """The kernel that reads rows of a dense weight, and its arguments between the rows and their count."""
+        arrays, inputs = self.arrays(layer, layer.format), layer.weight.shape[1]
+        dtypes = {name: str(array.dtype) for name, array in arrays.items()}
+        kernel = lookup_kernel(self.reader(layer.format), layer.format, dtypes, inputs, self.cpu)
+        return kernel, [*map(ir.constant, arrays.values()), len(arrays["cuts"]) - 1]
 
 
 class DenseRows(RowMethod):
-    path = staticmethod(paths.column_path)
+    path = staticmethod(partial(paths.column_path, DenseColumn))
     expands = False
 
     def formats(self, threads: int) -> list[RowFormat]:
@@ -92,6 +108,7 @@ class DenseRows(RowMethod):
 
 
 class BitmaskRows(DenseRows):
+    path = staticmethod(partial(paths.column_path, BitmaskColumn))
     expands = True
 
     def formats(self, threads: int) -> list[RowFormat]:
@@ -141,7 +158,7 @@ class SwitchedRows(RowMethod):
 
     def candidates(self, site: Site) -> list[RowFormat]:
         switches = site.rectified and site.tokens == 1
-        return [format for format in self.formats(site.threads) if switches or site.asked == format.name]
+        return [format for format in self.formats(site.threads) if switches or site.names(format)]
 
     def work(self, site: Site, format: CscOrSell, tokens: int, density: float = 1.0) -> Work:
         if tokens == 1 and density <= SWITCH_DENSITY:

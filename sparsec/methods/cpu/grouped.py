@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from sparsec.costs.cost_model import Work
-from sparsec.formats.few_tokens.grouped import Coding, Grouped, GroupedDense
+from sparsec.formats.few_tokens.grouped import Grouped, GroupedDense
 from sparsec.formats.few_tokens.windows import SLAB, STEP_BYTES, GroupedWindows
+from sparsec.methods.cpu.encoded import methods_in
 from sparsec.methods.cpu.few_tokens import RowMethod, edges
+from sparsec.methods.cpu.panels import PanelProduct
 from sparsec.offers import Offer
 from sparsec.passes.select.site import Site
+from sparsec.schedules.cpu.encodings.grouped import GroupedLevels
+from sparsec.schedules.cpu.few_tokens.expanded import Reader
+from sparsec.schedules.cpu.few_tokens.grouped.dense import GroupedColumn
 from sparsec.schedules.cpu.few_tokens.layer import TOKEN_BLOCK
 from sparsec.schedules.cpu.few_tokens.paths import grouped_path, is_widened
 from sparsec.schedules.cpu.integer.dot import dot_for
@@ -26,27 +33,33 @@ _STEP, _STEP_DIGIT = 3.5, 2.8  # of the window format, with vectors of eight lan
 _SCALING = 3.0  # a vector of one span's sums
 
 
+@dataclass(frozen=True)
 class GroupedRows(RowMethod):
     path = staticmethod(grouped_path)
+    hosts: tuple[PanelProduct, ...] = ()
 
     def takes(self, site: Site) -> bool:
         return site.is_linear and isinstance(site.layer.weight, QuantisedMatrix)
 
     def candidates(self, site: Site) -> list[Grouped]:
-        weight = site.layer.weight
-        assert isinstance(weight, QuantisedMatrix)
-        coding = Coding.of(weight, 1 if weight.rounds_inputs else _DIGITS[site.options.precision])
+        weight, coding = _levels_of(site)
         dense = GroupedDense(coding=coding, slab=self.cpu.lanes, threads=site.threads)
         return [dense, GroupedWindows.fitted(weight, coding, site.threads)]
+
+    def offers(self, site: Site) -> list[Offer]:
+        """On panels a level takes a whole byte, so such a pair must be named."""
+        methods = methods_in(_levels_of(site)[1], self.hosts) if site.asked != "auto" else ()
+        named = (offer for method in methods for offer in method.offers(site) if site.names(offer.format))
+        return [*super().offers(site), *(replace(offer, reserve=True) for offer in named)]
+
+    def reader(self, format: Any) -> Reader:
+        return partial(GroupedColumn, format)
 
     def in_reserve(self, site: Site, format: Grouped) -> bool:
         return False
 
     def densities(self, site: Site) -> Sequence[float]:
         return (1.0,)
-
-    def bytes(self, site: Site, format: Grouped) -> int:
-        return format.bytes(site.pattern)
 
     def offer(self, site: Site, format: Grouped) -> Offer:
         bits = 8 * format.coding.digits
@@ -63,8 +76,14 @@ class GroupedRows(RowMethod):
             products = values / STEP_BYTES * (alone * _STEP + digits * _STEP_DIGIT) * SLAB / 2 / min(lanes, 8)
         else:
             each = digits * _DOT.get(dot_for(self.cpu).name, _SLOW_DOT) + alone * _UNPACKING
-            products = values * coding.bits / 16 / lanes * each
+            products = values * coding.level_bits / 16 / lanes * each
         return counts | {"staged_multiply": products + digits * format.cells(pattern) / lanes * _SCALING}
+
+
+def _levels_of(site: Site) -> tuple[QuantisedMatrix, GroupedLevels]:
+    weight = site.layer.weight
+    assert isinstance(weight, QuantisedMatrix)
+    return weight, GroupedLevels.of(weight, 1 if weight.rounds_inputs else _DIGITS[site.options.precision])
 
 
 def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:

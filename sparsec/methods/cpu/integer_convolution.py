@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -12,17 +11,14 @@ from sparsec import ir
 from sparsec.epilogues.requantise import Requantise
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.bands import cut, pack_bands, row_work
+from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Window
 from sparsec.formats.convolution.unfolded import Lines, Unfolded
-from sparsec.formats.dense_runs import DenseRuns
-from sparsec.formats.dense_words import DenseWords
-from sparsec.formats.stream import Stream
 from sparsec.formats.words import WORD
 from sparsec.hardware import Cpu, thread_count
 from sparsec.ir import Size
-from sparsec.methods.cpu.encoded import methods_in
+from sparsec.methods.cpu.encoded import EncodedPanels
 from sparsec.methods.cpu.feeds import grid_constant
-from sparsec.methods.cpu.word_formats import DenseRunPanels, DenseWordPanels, StreamPanels
 from sparsec.methods.method import Method
 from sparsec.offers import Offer
 from sparsec.ops.quantised import IntegerConvolution, Quantisation
@@ -33,7 +29,6 @@ from sparsec.passes.lower.kernel_calls import kernel_call
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import simplified
-from sparsec.schedules.cpu.encodings.levels import Levels
 from sparsec.schedules.cpu.integer import planes, unfold
 from sparsec.schedules.cpu.integer.convolution import Finish, convolution_kernel
 from sparsec.schedules.cpu.integer.dot import dot_for
@@ -41,14 +36,13 @@ from sparsec.schedules.cpu.panels import PANEL, panel_widths
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import find_pattern
 
-_HOSTS: dict[type, Any] = {DenseWords: DenseWordPanels, DenseRuns: DenseRunPanels, Stream: StreamPanels}
 _MOST_POOLED = 64  # taps, which the kernel unrolls
 
 
 def multiplies_integers(site: Site) -> bool:
     """A layer with three image axes is left to the fp32 kernels, as is one for which their format was asked."""
     planar = site.geometry is not None and site.geometry.is_planar
-    return isinstance(site.layer, IntegerConvolution) and planar and site.asked != "csf"
+    return isinstance(site.layer, IntegerConvolution) and planar and site.asked != Csf.family
 
 
 @dataclass(frozen=True)
@@ -56,6 +50,7 @@ class UnfoldedConvolution(Method):
     layout = "planes"
     rounds_input = True
     cpu: Cpu
+    products: tuple[EncodedPanels, ...]  # the methods for linear layers of levels
 
     def takes(self, site: Site) -> bool:
         return multiplies_integers(site)
@@ -65,18 +60,17 @@ class UnfoldedConvolution(Method):
         layer, geometry = site.layer, site.geometry
         assert isinstance(layer, IntegerConvolution) and geometry
         window, batch, pixels = geometry.window, geometry.usual_batch, math.prod(geometry.usual_output)
-        methods = methods_in(Levels(dot_for(self.cpu)), (host(self.cpu) for host in _HOSTS.values()))
         for whole_groups in (False, True)[: 1 + (layer.groups > 1)]:
             weight = Matrix(np.ones(layer.weight.shape, np.int8)) if whole_groups else layer.weight
             for by_tap in (False, True)[: 1 + (window.taps > 1)]:
                 lines = Lines(window.taps, layer.groups, by_tap)
                 arranged = lines.arranged(weight)
                 pattern = site.pattern if arranged is layer.weight else find_pattern(arranged)
-                for method, product in ((own, each) for own in methods for each in own.formats_for(pattern)):
+                for method, product in ((own, each) for own in self.products for each in own.formats_for(pattern)):
                     repeats = by_tap and (product.is_dense or product.gathered)
                     if not repeats and not (layer.groups > 1 and product.is_dense):
                         seconds = batch * method.product_seconds(site, product, arranged, pattern, pixels)
-                        format = Unfolded(product, window, lines, whole_groups)
+                        format = Unfolded(product, window, lines, whole_groups, method.multiply)
                         yield Offer(self, format, seconds, product.bytes(pattern))
 
     def lower(self, lowering: Lowering, var: Var, layer: IntegerConvolution, format: Unfolded) -> None:
@@ -148,9 +142,8 @@ class _Images:
             *(part for other in others for part in (other.tensor, other.grid)),
             result_grid := grid_constant(grid),
         ]
-        host = _HOSTS[type(format.product.format)]
         kernel = convolution_kernel(
-            host.multiply, format.product, bands.dtypes, finish, self._cpu, panel_widths(pixels, self._cpu)
+            format.multiply, format.product, bands.dtypes, finish, self._cpu, panel_widths(pixels, self._cpu)
         )
         call = kernel_call(self._graph, kernel, arguments, _plane_type(var, finish.result), (layer.origin.name,))
         return _Planes(self._graph.emit(call, var), result_grid, grid)

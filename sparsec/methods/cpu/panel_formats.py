@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from sparsec.costs.cost_model import Work
 from sparsec.costs.panels import Walk, bands_of
-from sparsec.formats.bsr import Bsr
 from sparsec.formats.csr import Csr
 from sparsec.formats.dense import Dense
 from sparsec.formats.ell import Ell
@@ -14,11 +13,11 @@ from sparsec.formats.hyb import Hyb
 from sparsec.formats.interleaved import Interleaved
 from sparsec.formats.n_of_m import NOfM
 from sparsec.formats.register_tiles import RegisterTiles
-from sparsec.formats.sell import Sell
-from sparsec.formats.sliced import Sliced
+from sparsec.formats.sliced import Bsr, Sell, Sliced
 from sparsec.methods.cpu.panels import PanelProduct
 from sparsec.passes.select.site import Site
-from sparsec.schedules.cpu.encodings.encoding import Encoding, Float32
+from sparsec.schedules.cpu.encodings.encoding import Encoding
+from sparsec.schedules.cpu.encodings.widened import Widened
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.schedules.cpu.products import csr, dense, ell, interleaved, n_of_m, register_tiles, sliced
 from sparsec.sparsity.pattern import Pattern
@@ -34,6 +33,8 @@ _GATHERING_DENSITY = 0.35  # above it, interleaved slices measured slower than d
 class _Tiled(PanelProduct):
     """A slice has eight sums. A tile of activations fits the L1 cache, or is wider where rows have few entries."""
 
+    has_tiles = True
+
     @property
     def height(self) -> int:
         return max(self.cpu.lanes // 8, 1)
@@ -48,9 +49,7 @@ class _Tiled(PanelProduct):
 
     def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[Any]:
         """Each of its formats once, with the tile that suits the number type."""
-        if encoding.word.inputs > 1:
-            return []
-        own: Any = self.formats(1)
+        own = super().formats_in(encoding, pattern)
         return list(dict.fromkeys(replace(format, tile=self.tile_for(encoding, pattern)) for format in own))
 
     def variants(self, format: Any) -> list[Any]:
@@ -97,7 +96,7 @@ class _Sliced(_Tiled):
         (tall, wide), blocks, segments = format.block, format.blocks(pattern), format.segments(pattern)
         loops, rows = segments / format.height, format.height * tall
         walk = Walk(format.values(pattern), blocks * wide, blocks, segments * tall, loops, rows, tall, format.tile)
-        return replace(walk, bundle=sliced.bundle_of(format, vectors, Float32().chains))
+        return replace(walk, bundle=sliced.bundle_of(format, vectors, Widened().chains))
 
 
 class SellPanels(_Sliced):
@@ -135,9 +134,8 @@ class InterleavedPanels(_Sliced):
     def formats(self, threads: int) -> list[Interleaved]:
         return [Interleaved(tile=tile) for tile in (self.tile(7), _BYTE_TILE)]
 
-    def formats_in(self, encoding: Encoding, pattern: Pattern) -> list[Any]:
-        """Its path for one token reads fp32."""
-        return []
+    def refusal_in(self, encoding: Encoding) -> str:
+        return "its kernel for one token gathers fp32 inputs, and has no scales"
 
     def work(self, site: Site, format: Interleaved, tokens: int, density: float = 1.0) -> Work:
         if tokens > 1:

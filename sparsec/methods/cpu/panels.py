@@ -18,7 +18,6 @@ from sparsec.ir import Size
 from sparsec.methods.cpu.base import CountedMethod
 from sparsec.methods.cpu.feeds import Feed, note_scaling
 from sparsec.methods.cpu.second_copy import with_second_copies
-from sparsec.methods.method import ListedMethod
 from sparsec.ops import Chain, Linear
 from sparsec.ops.panels import FromPanels, InPanels, ToPanels
 from sparsec.ops.quantised import IntegerLinear
@@ -27,7 +26,9 @@ from sparsec.passes.lower.kernel_calls import bind_kernel, kernel_call
 from sparsec.passes.lower.operators import Lowering, layer_at
 from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import simplified
-from sparsec.schedules.cpu.encodings.encoding import Encoding, Float32
+from sparsec.schedules.cpu.encodings.encoded import encoded
+from sparsec.schedules.cpu.encodings.encoding import Encoding
+from sparsec.schedules.cpu.encodings.widened import Widened
 from sparsec.schedules.cpu.panel_chain import chain_kernel
 from sparsec.schedules.cpu.panel_edges import from_panels_kernel, to_panels_kernel
 from sparsec.schedules.cpu.panel_layer import Stage, layer_kernel
@@ -39,20 +40,15 @@ _MOST_PANELS_A_THREAD = 8  # with more, the threads are level whatever the bands
 _TILE_MULTIPLE, _LONGEST_TILE = 16, 2048  # offsets have 16 bits
 
 
-class PanelMethod(ListedMethod):
+class PanelMethod(CountedMethod):
     """The weight is cut into bands of rows, and a task is one band times one panel."""
 
     layout = "panels"
     multiply: ClassVar[Any] = None  # y += W x, for a format and its `Operands`
-    cpu: Cpu
 
     def tasks(self, layer: Linear, format: Any, tokens: int, threads: int) -> np.ndarray:
         bands = np.add.reduceat(row_work(format, layer.weight), self._band_edges([layer], tokens, threads)[:-1])
         return np.tile(bands, min(math.ceil(tokens / PANEL), _MOST_PANELS_A_THREAD * threads))
-
-    def stage(self, format: Any, stage: Stage) -> Stage:
-        """What the kernel is told of a layer, given what it would be in fp32."""
-        return stage
 
     def feed(self, layer: Any, format: Any) -> Feed | None:
         """How its input is converted, if it is."""
@@ -72,8 +68,9 @@ class PanelMethod(ListedMethod):
         source = feed.converted(lowering, tokens, x, var, cpu) if feed else x
         stages, arguments = [], [tokens, _features(x), _features(var), len(edges) - 1, source]
         for part, own_operands in parts:
-            bands, steps = pack_bands(part.format, part.weight, edges, part.stored), Steps.of(part.epilogue)
-            stages.append(part.method.stage(part.format, Stage(part.format, bands.dtypes, steps, part.method.multiply)))
+            pair = encoded(part.format, part.stored)
+            bands, steps = pack_bands(pair, part.weight, edges), Steps.of(part.epilogue)
+            stages.append(Stage(pair, bands.dtypes, steps, part.method.multiply))
             arguments += [*map(ir.constant, (bands.table, bands.data, steps.constants())), *own_operands]
         names = tuple(name for part, _ in parts for name in (part.origin.name, *part.merged))
         widths, handover = panel_widths(simplified(tokens), cpu), onward.handover if onward else None
@@ -94,8 +91,10 @@ class PanelMethod(ListedMethod):
         return cut(work, usual_rows, workers // math.gcd(workers, panels), multiple)
 
 
-class PanelProduct(PanelMethod, CountedMethod):
+class PanelProduct(PanelMethod):
     """A new format gives `formats`, `walk` and `multiply`. Threads, epilogues and tuning then work with it."""
+
+    has_tiles: ClassVar[bool] = False  # its formats have a field `tile`, and its kernel numbers them
 
     @abstractmethod
     def walk(self, format: Any, pattern: Pattern, vectors: int) -> Walk:
@@ -105,12 +104,24 @@ class PanelProduct(PanelMethod, CountedMethod):
         """Where the weight's values matter too."""
         return self.walk(format, pattern, vectors)
 
+    def refusal_in(self, encoding: Encoding) -> str | None:
+        """Why the kernel of its `formats` cannot run this number type."""
+        if encoding.word.inputs > 1:
+            return f"it keeps single weights, and {encoding.name} multiplies {encoding.word.inputs} at once"
+        if encoding.scales_tiles and not self.has_tiles:
+            return f"it has no tiles of inputs, and {encoding.name} has a scale for each"
+        if encoding.tile and encoding.tile % _TILE_MULTIPLE:
+            return f"its tiles need groups of a multiple of {_TILE_MULTIPLE} inputs"
+        return None
+
     def formats_in(self, encoding: Encoding, pattern: Pattern) -> Sequence[Any]:
         """Those that can hold this number type."""
-        return ()
+        return () if self.refusal_in(encoding) else self.formats(1)
 
     def tile_for(self, encoding: Encoding, pattern: Pattern, caches: int = 1) -> int:
         """Inputs that fit the L1 cache so many times. A little more spares a short last tile."""
+        if encoding.tile:
+            return encoding.tile
         usual = caches * self.cpu.l1_bytes * 3 // 4 // (4 * encoding.stride)
         if not encoding.scales_tiles:
             return min(usual * 4 // 3 if usual < pattern.columns <= usual * 4 // 3 else usual, _LONGEST_TILE)
@@ -121,7 +132,7 @@ class PanelProduct(PanelMethod, CountedMethod):
         def walk(vectors: int) -> Walk:
             return self.walk(format, site.pattern, vectors)
 
-        return panel_work(walk, site.pattern, self.bytes(site, format), tokens, self.cpu, Float32(), granule(self.cpu))
+        return panel_work(walk, site.pattern, self.bytes(site, format), tokens, self.cpu, Widened(), granule(self.cpu))
 
     def in_reserve(self, site: Site, format: Any) -> bool:
         return isinstance(site.layer, IntegerLinear)

@@ -7,7 +7,6 @@ from sparsec import ir
 from sparsec.costs.cost_model import Work
 from sparsec.epilogues.step import step_constants
 from sparsec.formats.lookup import CscLookup, DenseLookup, Lookup
-from sparsec.formats.narrow import narrowed
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu.base import CountedMethod
 from sparsec.offers import Offer
@@ -17,6 +16,7 @@ from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.select.site import Site
 from sparsec.passes.shapes import tokens_of
+from sparsec.schedules.cpu.encodings.encoded import encoded
 from sparsec.schedules.cpu.few_tokens.sparse_input import lookup_layer, sparse_matmul
 
 _USUAL_ENTRIES = 100  # in a row of the input
@@ -40,8 +40,7 @@ class _Lookups(CountedMethod):
         return {"call": 1, "row_output": tokens * site.pattern.rows, "byte": size}
 
     def lower(self, lowering: Lowering, var: Var, layer: Linear, format: Lookup) -> None:
-        *indices, values = format.pack(layer.weight)
-        arrays, graph = [*indices, narrowed(values, layer.stored)], lowering.graph
+        arrays, graph = encoded(format, layer.stored).pack(layer.weight), lowering.graph
         dtypes = [str(array.dtype) for array in arrays]
         kernel = lookup_layer(format, dtypes, layer.weight.shape[0], layer.epilogue, self.cpu)
         constants = map(ir.constant, [*step_constants(layer.epilogue), *arrays])

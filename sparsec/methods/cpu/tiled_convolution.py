@@ -17,19 +17,19 @@ from sparsec.formats.bands import cut, pack_bands, row_work
 from sparsec.formats.convolution.csf import Csf
 from sparsec.formats.convolution.tiling import Tiling, Window
 from sparsec.formats.convolution.winograd import Winograd
-from sparsec.formats.narrow import VALUE_BYTES
 from sparsec.hardware import thread_count
 from sparsec.methods.cpu.convolution import Call, OnImages, geometry_of, is_stencil
 from sparsec.offers import Offer
-from sparsec.ops import Convolution, Layer
+from sparsec.ops import Convolution
 from sparsec.ops.quantised import IntegerLayer
 from sparsec.options import Options
 from sparsec.passes.geometry import Geometry, convolution_geometry
 from sparsec.passes.graph import Var
 from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.convolution.convolution import convolution_kernel
-from sparsec.schedules.cpu.encodings.encoded import Encoded
-from sparsec.schedules.cpu.encodings.encoding import Encoding, Float32
+from sparsec.schedules.cpu.encodings.encoded import Encoded, encoded
+from sparsec.schedules.cpu.encodings.encoding import Encoding
+from sparsec.schedules.cpu.encodings.widened import Widened
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
@@ -44,7 +44,8 @@ _SPARSE_BLOCKS = (2, 4, 8)
 
 @dataclass(frozen=True)
 class TiledConvolution(OnImages):
-    encoding: Encoding = field(default_factory=Float32)  # whose words are single weights
+    families = (Csf.family,)
+    encoding: Encoding = field(default_factory=Widened)  # whose words are single weights
 
     def takes(self, site: Site) -> bool:
         if not super().takes(site) or geometry_of(site).rank > 3 or is_stencil(site):
@@ -62,30 +63,30 @@ class TiledConvolution(OnImages):
         return [offer for own in kinds.values() for offer in sorted(own, key=lambda o: o.seconds)[:_OFFERS_OF_A_KIND]]
 
     def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
-        geometry, stored = convolution_geometry(layer, x, y), self._stored(layer)
-        encoded, format = format, format.format if self.encoding.converts else format
+        geometry, pair = convolution_geometry(layer, x, y), encoded(format, layer.stored)
+        format = pair.format
         tiles = costs.tile_count(format, geometry.usual_batch, geometry.usual_output)
         edges = self._band_edges(layer, format, tiles, thread_count(options.threads))
         shifts = geometry.shifts(format.tiling.window)
-        bands = pack_bands(encoded, _by_parts(layer.weight, geometry, format), edges, stored)
+        bands = pack_bands(pair, _by_parts(layer.weight, geometry, format), edges)
         counts, tables = (
             (layer.groups, len(edges) - 1, len(shifts), _apart(geometry, format.tiling.window)),
             (shifts, bands.table, bands.data),
         )
         arguments = [*geometry.sizes, *geometry.depth, *counts, x, *map(ir.constant, tables)]
-        return convolution_kernel(format, self.encoding, stored, steps, self.cpu), arguments
+        return convolution_kernel(format, pair.encoding, steps, self.cpu), arguments
 
     def _offers(self, site: Site, work: costs.Work) -> Iterator[Offer]:
-        pattern, parts, spared = work.pattern, len(work.shifts), 4 - VALUE_BYTES[self._stored(site.layer)]
+        pattern, parts, stored = work.pattern, len(work.shifts), site.layer.stored
         for tiling in costs.tilings(work, self.cpu):
             for tree in self._trees(site, tiling, work):
                 format = Encoded(tree, self.encoding) if self.encoding.converts else tree
-                size = parts * (format.bytes(pattern) - round(format.values(pattern) * spared))
+                size = parts * encoded(format, stored).bytes(pattern)
                 refusal = format.refusal(pattern)
                 seconds = math.inf if refusal else costs.tree_seconds(tree, size, work, self.cpu)
                 yield Offer(self, format, seconds, size, refusal)
         # The transformed filters would not be exact in a narrower type.
-        for plain in costs.winograds(work, self.cpu) if not spared and not self.encoding.converts else ():
+        for plain in costs.winograds(work, self.cpu) if stored == "float32" and not self.encoding.converts else ():
             for winograd in (replace(plain, block=block) for block in _DENSE_BLOCKS):
                 size, refusal = parts * winograd.bytes(pattern), winograd.refusal(pattern)
                 seconds = math.inf if refusal else costs.winograd_seconds(winograd, size, work, self.cpu)
@@ -95,17 +96,15 @@ class TiledConvolution(OnImages):
 
     def _trees(self, site: Site, tiling: Tiling, work: costs.Work) -> Iterator[Csf]:
         for channels in costs.channel_tiles(tiling, work, self.cpu):
-            plain = Csf(tiling, channels, family="sell" if site.asked == "sell" else "csf")
+            sliced = Csf(tiling, channels, family="sell")  # the same tree, under the name that linear layers know
+            plain = sliced if site.asks_for(sliced) else Csf(tiling, channels)
             yield from (replace(plain, height=rows) for rows in (1, 2) if rows * tiling.vectors < self.cpu.registers)
             blocked = [replace(plain, block=block, family="bsr") for block in _SPARSE_BLOCKS]
-            asked = any(site.asked in format.spellings for format in blocked)
+            asked = any(map(site.asks_for, blocked))
             yield from (format for format in blocked if asked or _has_blocks(site.pattern, format.block))
             yield from (replace(plain, block=block, family="dense") for block in _DENSE_BLOCKS)
-        if site.asked == "csr" and not self.encoding.converts:
-            yield Csf(tiling, work.inputs, family="csr")
-
-    def _stored(self, layer: Layer) -> str:
-        return "float32" if self.encoding.converts else layer.stored
+        if site.asks_for(untiled := Csf(tiling, work.inputs, family="csr")) and not self.encoding.converts:
+            yield untiled
 
     def _band_edges(self, layer: Convolution, format: Any, tiles: int, workers: int) -> list[int]:
         """No band crosses a group. Each stages the pixels again, so there are several only where threads need them."""

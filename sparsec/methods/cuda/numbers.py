@@ -45,10 +45,7 @@ def numbers_of(layer: Layer, options: Options) -> Numbers:
 
 def _suits_half(weight: Matrix) -> bool:
     """The scales of groups are rounded as well."""
-    tables = [
-        weight.csr.data if weight.sparsity > 0.5 else weight.dense(),
-        *([weight.scales] if isinstance(weight, QuantisedMatrix) else []),
-    ]
+    tables = [weight.values, *([weight.scales] if isinstance(weight, QuantisedMatrix) else [])]
     with np.errstate(all="ignore"):
         return all(
             np.linalg.norm(each.astype(np.float16) - each) <= _HALF_ERROR * np.linalg.norm(each) for each in tables

@@ -41,8 +41,16 @@ class Recipe(Named):
         return self.dispatch[0][0].format
 
     @property
+    def family(self) -> str:
+        return self.stored.family
+
+    @property
     def name(self) -> str:
         return self.stored.name
+
+    @property
+    def spellings(self) -> set[str]:
+        return self.stored.spellings
 
     def __repr__(self) -> str:
         """It keys tuning records, which are older than the codes."""
@@ -76,7 +84,7 @@ class CudaProducts(Method):
                 yield replace(refused, refusal=refusal)
                 continue
             load = stored.load(layer.weight)
-            insisted = refused.answers(site.asked) and not refused.is_dense
+            insisted = site.asks_for(stored) and not stored.is_dense
             if narrowest and not insisted and load.bytes > narrowest.load(layer.weight).bytes:
                 yield replace(refused, refusal="it would take more memory than the quantised weights")
                 continue

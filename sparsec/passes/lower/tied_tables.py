@@ -1,27 +1,23 @@
 """Store tied embeddings once: a table that equals a layer's weight is read from that layer's packed form."""
 
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
 from sparsec import ir
-from sparsec.formats.few_tokens.base import RowFormat
-from sparsec.hardware import Cpu
 from sparsec.ops import Linear
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.shapes import is_float_tensor, tokens_of
-from sparsec.schedules.cpu.few_tokens.layer import named_arrays
-from sparsec.schedules.cpu.few_tokens.lookup import lookup_kernel
 
 _ARITHMETIC: dict[str | None, Callable[..., np.ndarray]] = {"subtract": np.subtract, "multiply": np.multiply}
 _ROWS_AT_ONCE = 2048
 
 
-def share_tied_tables(cpu: Cpu) -> tvm.transform.Pass:
+def share_tied_tables() -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
         layers = [layer for var in graph if (layer := graph.spec(var, Linear))]
         dense = [layer for layer in layers if layer.layout == "rows" and layer.format and layer.format.is_dense]
@@ -30,7 +26,7 @@ def share_tied_tables(cpu: Cpu) -> tvm.transform.Pass:
                 able = [layer for layer in dense if layer.weight.shape == table.shape]
                 pairs = ((rows, layer) for rows in reversed(list(_decodings(graph, var))) for layer in able)
                 if found := next((pair for pair in pairs if _is_tied(graph, var, *pair)), None):
-                    _look_up(graph, var, *found, cpu)
+                    _look_up(graph, var, *found)
 
     return graph_pass("ShareTiedTables", rewrite)
 
@@ -75,12 +71,9 @@ def _evaluate(graph: Graph, var: relax.Expr, indices: relax.Expr, part: slice) -
     return known[0].astype(ir.dtype_of(var)) if operator == "astype" else _ARITHMETIC[operator](*known)
 
 
-def _look_up(graph: Graph, take: Var, rows: Var, layer: Linear, cpu: Cpu) -> None:
+def _look_up(graph: Graph, take: Var, rows: Var, layer: Any) -> None:
     """Equal constants are written once. Taking from a count checks the indices, as taking from the table did."""
-    format, (count, inputs) = cast(RowFormat, layer.format), layer.weight.shape
-    numbers = ir.constant(np.arange(count, dtype=np.int32))
+    numbers = ir.constant(np.arange(layer.weight.shape[0], dtype=np.int32))
     checked = graph.emit(relax.op.take(numbers, graph.arguments(take)[1], 0, "fast"), rows, take.name)
-    arrays = named_arrays(format, format.pack(layer.weight), layer.stored)
-    kernel = lookup_kernel(format, {name: str(array.dtype) for name, array in arrays.items()}, inputs, cpu)
-    arguments = [checked, *map(ir.constant, arrays.values()), len(arrays["cuts"]) - 1, tokens_of(rows)]
-    bind_kernel(graph, rows, kernel, arguments)
+    kernel, arguments = layer.method.look_up(layer)
+    bind_kernel(graph, rows, kernel, [checked, *arguments, tokens_of(rows)])

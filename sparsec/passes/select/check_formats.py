@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from sparsec.targets.target import Target
 
 _SHOWN = 5
-_ALWAYS_KNOWN = ("auto", "csf")  # a model's convolutions may all have become linear layers
 
 
 def check_formats(options: Options, target: "Target") -> tvm.transform.Pass:
@@ -28,7 +27,7 @@ def check_formats(options: Options, target: "Target") -> tvm.transform.Pass:
         formats = [*target.foreign_formats, *(offer.format for layer in layers for offer in layer.offers)]
         formats += [format for method in target.methods for format in method.formats(1)]
         for asked in (options.format, *options.layer_formats.values()):
-            _check_format(asked, formats)
+            _check_format(asked, formats, {"auto", *target.foreign_families})
         names = [name for layer in layers for name in (layer.origin.name, *layer.merged)]
         for glob in options.layer_formats:
             _check_glob(glob, names)
@@ -37,12 +36,12 @@ def check_formats(options: Options, target: "Target") -> tvm.transform.Pass:
     return tvm.transform.module_pass(check, opt_level=0, name="CheckFormats")
 
 
-def _check_format(asked: str, formats: Collection[Named]) -> None:
-    known = {*_ALWAYS_KNOWN, *(spelling for format in formats for spelling in format.spellings)}
+def _check_format(asked: str, formats: Collection[Named], others: Collection[str]) -> None:
+    known = {*others, *(spelling for format in formats for spelling in format.spellings)}
     if asked not in known:
         near = difflib.get_close_matches(asked, known, n=3)
         guess = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-        families = ", ".join(sorted({*_ALWAYS_KNOWN, *(format.family for format in formats)}))
+        families = ", ".join(sorted({*others, *(format.family for format in formats)}))
         raise OptionError(f"unknown format {asked!r}.{guess} Choose from {families}")
 
 

@@ -91,10 +91,10 @@ def _in_format_of(leader: Site, site: Site, target: "Target") -> Layer | None:
     if leader.varies == "fixed" and (site.varies, site.tokens) != ("fixed", leader.tokens):
         return None
     layer = select(replace(site, tokens=leader.tokens, varies=leader.varies, cached=leader.cached), target)
-    able = [offer.format for offer in layer.offers if offer.method is theirs.method and not offer.refusal]
+    able = [offer.format for offer in layer.offers if offer.method == theirs.method and not offer.refusal]
     tuned = site.is_linear and any(format.name == theirs.format.name for format in able)  # only its schedule differs
     if not (tuned or theirs.format in able):
         return None
     assert layer.plan
-    plan = replace(layer.plan, format=theirs.plan.format, bytes=theirs.plan.bytes, reason=theirs.plan.reason)
+    plan = replace(layer.plan, **{name: getattr(theirs.plan, name) for name in ("format", "dense", "bytes", "reason")})
     return replace(layer, method=theirs.method, format=theirs.format, second_copy=theirs.second_copy, plan=plan)

@@ -12,7 +12,7 @@ from sparsec import ir
 from sparsec.costs.choice import asked_format
 from sparsec.costs.cost_model import CACHED_BYTES
 from sparsec.epilogues import Activation, Norm
-from sparsec.formats.narrow import VALUE_BYTES
+from sparsec.formats.format import Named
 from sparsec.hardware import thread_count
 from sparsec.ops import Chain, Convolution, Layer, Linear
 from sparsec.ops.loops import LoopSteps
@@ -20,6 +20,7 @@ from sparsec.options import Options
 from sparsec.passes.geometry import Geometry, convolution_geometry
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.shapes import same_size, tokens_of, ungrouped
+from sparsec.schedules.cpu.encodings.widened import Widened
 from sparsec.sparsity.pattern import Pattern
 
 USUAL_TOKENS = 128  # what a token count that varies is planned for
@@ -64,10 +65,17 @@ class Site:
         """A linear layer whose input is an ordinary tensor."""
         return isinstance(self.layer, Linear) and not self.layer.sparse_input
 
+    def asks_for(self, format: Named) -> bool:
+        """By its name, or by that of a family that it belongs to."""
+        return self.asked in format.spellings
+
+    def names(self, format: Named) -> bool:
+        return self.asked == format.name
+
 
 def sites_of(graph: Graph, options: Options, prices: Mapping[str, Any]) -> Iterator[tuple[Var, Site]]:
     layers = {var: layer for var in graph if (layer := graph.spec(var, Layer))}
-    cached = sum(layer.weight.size * VALUE_BYTES[layer.stored] for layer in layers.values()) <= CACHED_BYTES
+    cached = sum(layer.weight.size * Widened(layer.stored).value_bytes for layer in layers.values()) <= CACHED_BYTES
     for var, layer in layers.items():
         x = graph.arguments(var)[0]
         site = Site(layer, options, prices, USUAL_TOKENS, rectified=is_rectified(graph, x), cached=cached)

@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 import tvm
 from tvm import relax
@@ -11,10 +10,10 @@ from sparsec import ir
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, graph_pass
 from sparsec.passes.simplify.narrow_weights import rounded
+from sparsec.schedules.cpu.encodings.widened import Widened
 from sparsec.sparsity.matrix import Matrix
 
 _SMALLEST = 1 << 12  # values
-_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "int8": np.int8}
 
 
 def narrow_tables(options: Options) -> tvm.transform.Pass:
@@ -40,11 +39,8 @@ def _narrow(table: relax.Expr, asked: str | None) -> list[relax.Expr]:
     values = ir.array_of(table)
     if values is None or values.dtype != np.float32 or values.ndim != 2 or values.size < _SMALLEST:
         return []
-    if asked and (narrow := rounded(Matrix(values), asked)).stored in _TYPES:
+    if asked and (narrow := rounded(Matrix(values), asked)).stored != "float32":
         scales = [] if narrow.scales is None else [narrow.scales[:, None]]
-        return [*map(ir.constant, (narrow.weight.dense().astype(_TYPES[narrow.stored]), *scales))]
-    for kind in (np.float16, ml_dtypes.bfloat16):
-        with np.errstate(over="ignore"):  # a sample spares an ordinary table the whole conversion
-            if all(np.array_equal(part.astype(kind).astype(np.float32), part) for part in (values[-2:], values)):
-                return [ir.constant(values.astype(kind))]
-    return []
+        return [*map(ir.constant, (Widened(narrow.stored).nearest(narrow.weight.dense()), *scales))]
+    kind = next((kind for kind in map(Widened, ("float16", "bfloat16")) if kind.holds(values)), None)
+    return [ir.constant(kind.nearest(values))] if kind else []

@@ -9,14 +9,12 @@ import tvm
 
 from sparsec import ir
 from sparsec.epilogues import Bias, Scale
-from sparsec.formats.narrow import VALUE_BYTES, narrowed, widened
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.graph import Graph, graph_pass
+from sparsec.schedules.cpu.encodings.widened import WIDENED_TYPES, Widened
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.quantised import QuantisedMatrix
-
-STORED_TYPES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 
 @dataclass(frozen=True)
@@ -55,19 +53,16 @@ def _narrow(weight: Matrix, own: str, asked: str | None) -> Narrow | None:
             return None
         stored = "int8" if weight.levels.dtype == np.int8 else "float16"  # less its zero-point, a level has nine bits
         return Narrow(Matrix(weight.levels), stored, "int8 weights", np.ascontiguousarray(weight.scales[:, 0]))
-    if asked and VALUE_BYTES[STORED_TYPES[asked]] < VALUE_BYTES.get(own, 4):
+    own_bytes = Widened(own).value_bytes if own in WIDENED_TYPES.values() else 4
+    if asked and Widened(WIDENED_TYPES[asked]).value_bytes < own_bytes:
         return rounded(weight, asked)
-    if own not in ("float16", "bfloat16"):
-        return None
-    with np.errstate(over="ignore"):
-        values = weight.csr.data if weight.sparsity > 0.5 else weight.dense()
-        exact = np.array_equal(widened(narrowed(values, own)), values, equal_nan=True)
+    exact = own in ("float16", "bfloat16") and Widened(own).holds(weight.values)
     return Narrow(weight, own, f"{own} weights") if exact else None
 
 
 def rounded(weight: Matrix, asked: str) -> Narrow:
     """int8 has a scale for each row. Zeros stay zeros."""
-    stored, scales = STORED_TYPES[asked], None
+    stored, scales = WIDENED_TYPES[asked], None
     csr = weight.csr if weight.sparsity > 0.5 else None
     values = weight.dense() if csr is None else csr.data
     with np.errstate(all="ignore"):
@@ -78,12 +73,12 @@ def rounded(weight: Matrix, asked: str) -> Narrow:
             kept = np.clip(np.rint(values / steps), -127, 127)
             error = kept * steps - values
         else:
-            kept = widened(narrowed(values, stored))
+            kept = Widened(stored).nearest(values).astype(np.float32)
             error = kept - values
         relative = np.linalg.norm(error) / max(np.linalg.norm(values), np.finfo(np.float32).tiny)
     if not np.isfinite(relative):
         return Narrow(weight, "float32", f"not narrowed, as {asked} cannot hold all its values")
-    result = narrowed(kept, "int8") if stored == "int8" else kept
+    result = kept.astype(np.int8) if stored == "int8" else kept
     if csr is not None:
         result = scipy.sparse.csr_array((result, csr.indices, csr.indptr), shape=weight.shape)
     return Narrow(Matrix(result), stored, f"weights narrowed to {asked}, with an error of {relative:.2%}", scales)

@@ -6,13 +6,13 @@ from functools import cache, partial
 from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
-from sparsec.formats.format import Format
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.encodings.conversion import Conversion
-from sparsec.schedules.cpu.encodings.encoding import Band, Encoding, Float32
+from sparsec.schedules.cpu.encodings.encoded import Encoded
+from sparsec.schedules.cpu.encodings.encoding import Band
 from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
 from sparsec.schedules.cpu.panels import PANEL, width_of
-from sparsec.schedules.cpu.products import Multiply, product, symbol_name
+from sparsec.schedules.cpu.products import Multiply, product
 from sparsec.schedules.tir import (
     Expr,
     Function,
@@ -36,19 +36,10 @@ from sparsec.schedules.tir import (
 class Stage:
     """One weight's product and the steps after it."""
 
-    format: Format
+    format: Encoded
     dtypes: tuple[str, ...]  # of its packed arrays
     steps: Steps
     multiply: Multiply = field(repr=False)
-    conversion: Conversion | None = None  # that its input has been through. Its first array is then the table.
-
-    @property
-    def encoding(self) -> Encoding:
-        return self.conversion.encoding if self.conversion else Float32()
-
-    @property
-    def name(self) -> str:
-        return symbol_name(f"{self.format.name}_{self.encoding.name}" if self.conversion else self.format.name)
 
 
 @dataclass(frozen=True)
@@ -76,13 +67,13 @@ class _StageCode:
     def compute(
         self, on: PanelSteps, x: Pointer, inputs: Expr, tokens: Expr, y: Pointer, band: Expr, data: StepData
     ) -> None:
-        stage, rows = self.stage, self.band(band)[1]
+        stage, pair, rows = self.stage, self.stage.format, self.band(band)[1]
         arrays = [self.packed + self._line(band)[2 + number] for number in range(len(stage.dtypes))]
-        table, scales, skipped = arrays[0], x, int(bool(stage.conversion))
-        x = x + stage.conversion.scale_lines(inputs) * PANEL if stage.conversion else x
-        routine = product(stage.multiply, stage.format, stage.encoding, stage.dtypes[skipped:], on.cpu, on.widths)
+        table, scales, skipped = arrays[0], x, int(pair.encoding.tabled)
+        x = x + pair.conversion.scale_lines(inputs) * PANEL if pair.conversion else x
+        routine = product(stage.multiply, pair.format, pair.encoding, stage.dtypes[skipped:], on.cpu, on.widths)
         multiply = partial(invoke, routine, x, y, rows, inputs, tokens, on.width, table, scales, *arrays[skipped:])
-        stage.encoding.compute(Band(on, y, rows, data, table, scales, multiply), self.banded)
+        pair.encoding.compute(Band(on, y, rows, data, table, scales, multiply), self.banded)
 
     def _line(self, number: Expr) -> Pointer:
         return self.table + number * (2 + len(self.stage.dtypes))
@@ -97,13 +88,13 @@ def layer_kernel(
     A side stage multiplies the same x, has the same bands, and gives the main stage its first operand, as the two
     halves of a gated layer do. Its result never leaves the thread's cache.
     """
-    with function(f"{main.name}_layer", (main, side, handover, cpu, widths)) as f:
+    with function(f"{main.format.name}_layer", (main, side, handover, cpu, widths)) as f:
         tokens, inputs, outputs, bands = (f.integer(name) for name in ("tokens", "inputs", "outputs", "bands"))
         x = f.pointer("x")
         code = _StageCode(f, "main", main, outputs, main.steps.operand_count - bool(side))
         side_code = side and _StageCode(f, "side", side, outputs, side.steps.operand_count)
         grid, factors = map(f.pointer, ("grid", "factors")) if handover else (x, x)
-        y, lines = f.pointer("y"), main.conversion.lines(inputs) if main.conversion else inputs
+        y, lines = f.pointer("y"), main.format.conversion.lines(inputs) if main.format.conversion else inputs
 
         def compute_band(panel: Expr, band: Expr) -> None:
             on, source = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), x + panel * lines * PANEL

@@ -14,8 +14,8 @@ from sparsec.formats.cuda.csr import GROUP, SEGMENTS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device, gather
 from sparsec.schedules.cuda.access import Sink, Source
-from sparsec.schedules.cuda.device import Array, split, unrolled, wide
-from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.cuda.device import WARP, Array, split, unrolled, wide
+from sparsec.schedules.cuda.schedule import Block, Schedule, Weights
 from sparsec.schedules.tir import Expr
 
 _LANES = 8
@@ -34,8 +34,8 @@ class Subwarps(Schedule):
         return 128 // self.format.dtype.itemsize
 
     @property
-    def tile(self) -> str:
-        return f"{SEGMENTS}x{self.tokens}"
+    def block(self) -> Block:
+        return Block(SEGMENTS, self.tokens, _THREADS // WARP, 8)
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         panels = gather.as_panels(source, self.format.dtype, self.tokens)

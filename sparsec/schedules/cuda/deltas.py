@@ -12,7 +12,7 @@ from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source
 from sparsec.schedules.cuda.device import WARP, blocks_of, byte_of, real, split, unsigned, wide
-from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.cuda.schedule import Block, Schedule, Weights
 from sparsec.schedules.cuda.tensor_cores import TensorCores
 from sparsec.schedules.tir import Expr
 
@@ -25,6 +25,7 @@ _EXPANDED_SLOT = 2
 class DeltaRows(Schedule):
     """The block first copies its token to shared memory."""
 
+    layers = ("linear",)
     family = "steps"
     label = "a token at a time, over the non-zeros alone"
     format: Deltas
@@ -32,8 +33,8 @@ class DeltaRows(Schedule):
     lanes: int  # per row
 
     @property
-    def tile(self) -> str:
-        return f"{self.rows}x1"
+    def block(self) -> Block:
+        return Block(self.rows, 1, self.rows * self.lanes // WARP, self.lanes * GROUP * LOADS_IN_FLIGHT)
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         threads = self.rows * self.lanes
@@ -57,14 +58,15 @@ class DeltaRows(Schedule):
 class Expanded(Schedule):
     """For many tokens, one launch writes the weight out as dense fragments, in scratch memory that all layers share."""
 
+    layers = ("linear",)
     family = "expanded"
     label = "expanded first, then on tensor cores"
     format: Deltas
     product: TensorCores
 
     @property
-    def tile(self) -> str:
-        return self.product.tile
+    def block(self) -> Block:
+        return self.product.block
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         dense, threads = self.product.format, SLICE_ROWS * _EXPANDING_LANES

@@ -9,21 +9,22 @@ from sparsec.formats.cuda.csr import GROUP
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source
-from sparsec.schedules.cuda.device import wide
-from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.cuda.device import WARP, wide
+from sparsec.schedules.cuda.schedule import Block, Schedule, Weights
 
 THREADS = 128
 
 
 @dataclass(frozen=True)
 class Direct(Schedule):
+    layers = ("convolution", "grouped")
     family = "direct"
     label = "a thread for each result"
     format: Csr | DenseRows
 
     @property
-    def tile(self) -> str:
-        return f"1x{THREADS}"
+    def block(self) -> Block:
+        return Block(1, THREADS, THREADS // WARP, 2)
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         groups = source.window.groups if source.window else 1
@@ -31,7 +32,7 @@ class Direct(Schedule):
             token, group = tir.let(panel * THREADS + thread), tir.let(tirx.truncdiv(row, sink.outputs // groups))
             total = device.zeros(1)
             with tir.when(token < source.tokens):
-                if isinstance(self.format, Csr):
+                if not self.format.is_dense:
                     start, end = (tir.let(weights["starts"][row + i] * GROUP) for i in range(2))
                     with device.loop(start, end) as at:
                         column = tir.let(weights["columns"][at].astype("int32"))

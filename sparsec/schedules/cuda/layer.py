@@ -1,8 +1,7 @@
 """The host function of one layer: it picks a schedule by the number of tokens and launches its kernels."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,38 +42,45 @@ class Product:
 
 def schedules_for(stored: GpuFormat, wgmma: bool = False, groups: int | None = None) -> list[Schedule]:
     """Every way to multiply by a format. `groups` is None unless the layer is a convolution."""
-    if isinstance(stored, Csr | DenseRows):
-        whole_rows = not (isinstance(stored, Csr) and stored.split)
-        rows: list[Schedule] = [WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)]
-        simple: list[Schedule] = (rows if groups is None else [Direct(stored)]) if whole_rows else []
-        return [Subwarps(stored), *simple] if isinstance(stored, Csr) and groups in (None, 1) else simple
-    if isinstance(stored, Deltas):
-        products = [Expanded(stored, each) for each in _dense_tiles(Fragments(half=stored.half))]
-        return [*products[::2], DeltaRows(stored, 8, 32), DeltaRows(stored, 32, 16)] if groups is None else []
-    assert isinstance(stored, Fragments)
-    if groups not in (None, 1):
-        return []
-    if isinstance(stored, Blocks):
-        warps = (2, 2) if stored.rows > 16 else (1, 4)
-        tiles = [TensorCores(stored, stored.rows, tokens, warps, 3) for tokens in (128, 32)]
-        return [*tiles, TensorCores(stored, stored.rows, 8, (stored.rows // 16, 1), 6)]
-    depths = {256: 6 if isinstance(stored, TwoOfFour) else 4, 128: 4}  # the large tile's ring fills shared memory
-    few = [
+    return [schedule for schedule in _SCHEDULES[type(stored)](stored, wgmma) if schedule.takes(groups)]
+
+
+def _by_rows(stored: Csr | DenseRows, _: bool) -> list[Schedule]:
+    return [*(WarpRows(stored, lanes, tokens) for lanes in (32, 8) for tokens in (1, 4)), Direct(stored)]
+
+
+def _csr(stored: Csr, wgmma: bool) -> list[Schedule]:
+    return [Subwarps(stored), *([] if stored.split else _by_rows(stored, wgmma))]
+
+
+def _deltas(stored: Deltas, _: bool) -> list[Schedule]:
+    products = [Expanded(stored, each) for each in _dense_tiles(Fragments(half=stored.half))]
+    return [*products[::2], DeltaRows(stored, 8, 32), DeltaRows(stored, 32, 16)]
+
+
+def _blocks(stored: Blocks, _: bool) -> list[Schedule]:
+    warps = (2, 2) if stored.rows > 16 else (1, 4)
+    tiles = [TensorCores(stored, stored.rows, tokens, warps, 3) for tokens in (128, 32)]
+    return [*tiles, TensorCores(stored, stored.rows, 8, (stored.rows // 16, 1), 6)]
+
+
+def _bitmask(stored: Bitmask, _: bool) -> list[Schedule]:
+    """Expanding is dear, so no two warps expand the same weights."""
+    wide = TensorCores(stored, 64, 128 if stored.half else 64, (4, 1), 3)
+    return [wide, TensorCores(stored, 64, 32, (4, 1), 4), *_few_tokens(stored)]
+
+
+def _fragments(stored: Fragments, wgmma: bool) -> list[Schedule]:
+    depths = {256: 6 if stored.metadata_words else 4, 128: 4}  # the large tile's ring fills shared memory
+    groups = [Warpgroups(stored, rows, 128, (8, 1), depths[rows]) for rows in depths if wgmma and stored.half]
+    return [*groups, *_dense_tiles(stored), *_few_tokens(stored), TensorCores(stored, 16, 8, (1, 1), 8)]
+
+
+def _few_tokens(stored: Fragments) -> list[Schedule]:
+    return [
         FewTokens(stored, 32, 16, (2, 1), 3, splits=4),
         FewTokens(stored, 16, 8, (1, 1), 4, splits=4),
         OneToken(stored, 16, 1, (1, 1), 4, splits=4),
-    ]
-    if isinstance(stored, Bitmask):  # expanding is dear, so no two warps expand the same weights
-        return [
-            TensorCores(stored, 64, 128 if stored.half else 64, (4, 1), 3),
-            TensorCores(stored, 64, 32, (4, 1), 4),
-            *few,
-        ]
-    return [
-        *([Warpgroups(stored, rows, 128, (8, 1), depths[rows]) for rows in depths] if wgmma and stored.half else []),
-        *_dense_tiles(stored),
-        *few,
-        TensorCores(stored, 16, 8, (1, 1), 8),
     ]
 
 
@@ -86,11 +92,22 @@ def _dense_tiles(stored: Fragments) -> list[TensorCores]:
     ]
 
 
+_SCHEDULES: dict[type[GpuFormat], Callable[[Any, bool], list[Schedule]]] = {
+    DenseRows: _by_rows,
+    Csr: _csr,
+    Deltas: _deltas,
+    Blocks: _blocks,
+    Bitmask: _bitmask,
+    Fragments: _fragments,
+    TwoOfFour: _fragments,
+}
+
+
 def layer_function(product: Product, dispatch: Dispatch, arrays: Arrays) -> tirx.PrimFunc:
     """f(input, operands..., constants..., arrays..., extent, tokens, the window's open sizes..., result)."""
     stored = dispatch[0][0].format
     key = (replace(product, epilogue=()), [step.key for step in product.epilogue], dispatch, stored.codes)
-    with tir.function(re.sub(r"\W", "_", stored.name), key) as function:
+    with tir.function(stored.name.replace(":", "_"), key) as function:
         activations = device.argument(function, "activations", product.dtypes[0])
         steps = bind_steps(function, product.epilogue, product.dtypes[1:])
         packed = {name: device.argument(function, name, array.dtype) for name, array in arrays.items()}

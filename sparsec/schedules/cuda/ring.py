@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from sparsec.formats.cuda import Bitmask, Blocks, Fragments
+from sparsec.formats.cuda import Fragments
 from sparsec.formats.cuda.dense import SLICE_ROWS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
@@ -76,20 +76,22 @@ class Feed:
         stored, self._row_stages = self.ring.format, blocks_of(self.activations.chunks, CHUNKS)
         self.turns: Any = blocks_of(self._row_stages, self.parts)  # of the ring that has most to do
         self._first: Any = 0
-        if isinstance(stored, Blocks) and stored.uniform:
-            self.turns = tir.let(tirx.truncdiv(self.weights.extent, blocks_of(self.outputs, stored.rows)))
+        if stored.gathers and "starts" not in self.weights.arrays:  # all bands are equally long
+            self.turns = tir.let(
+                tirx.truncdiv(self.weights.extent, blocks_of(self.outputs, self.ring.slices * SLICE_ROWS))
+            )
             self._first = tir.let(self.band * self.turns)
-        elif isinstance(stored, Blocks):
+        elif stored.gathers:
             self._first = tir.let(self.weights["starts"][self.band])
             self.turns = tir.let(self.weights["starts"][self.band + 1] - self._first)
         self.stages = self.turns
         if self.parts > 1:
-            assert not isinstance(stored, Blocks)
+            assert not stored.gathers
             self._first = tir.let(tirx.min(self.part * self.turns, self._row_stages))
             if self._row_stages % self.parts:
                 self.stages = tir.let(tirx.min(self._row_stages - self._first, self.turns))
         self._prepare_tokens()
-        if isinstance(stored, Bitmask):
+        if stored.masked:
             self._prepare_masked()
 
     def place_of(self, stage: Index) -> Expr:
@@ -100,7 +102,7 @@ class Feed:
         with tir.when(stage < self.stages):
             offset = self._offset_of(stage)
             self._fetch_tokens(stage, offset)
-            (self._fetch_masked if isinstance(self.ring.format, Bitmask) else self._fetch_weights)(stage, offset)
+            (self._fetch_masked if self.ring.format.masked else self._fetch_weights)(stage, offset)
         call("sparsec_copy_commit")
 
     @property
@@ -122,7 +124,7 @@ class Feed:
 
     def _first_weight(self) -> Expr:
         """The word of a stage at which this thread's copies of weights begin."""
-        if not isinstance(self.ring.format, Bitmask):
+        if not self.ring.format.masked:
             return self.ring.tokens * TOKEN_WORDS + self.thread * 4
         warp_row, thread = split(self.thread, self.ring.warps[1] * WARP)
         return self.ring.weights_at(0, warp_row) + thread * 4
@@ -131,9 +133,9 @@ class Feed:
         """A tile that overhangs the tokens reads the last one again."""
         stored, rows, together = self.ring.format, self.activations, self.ring.threads // CHUNKS
         chunk, size = tir.let((self._first + stage) * CHUNKS + self._place), 16
-        if isinstance(stored, Blocks):
+        if stored.gathers:
             chunk = tir.let(self.weights["chunks"][chunk])
-        if isinstance(stored, Blocks) or rows.chunks % CHUNKS:
+        if stored.gathers or rows.chunks % CHUNKS:
             present = tir.let(tirx.all(chunk >= 0, chunk < rows.chunks))
             chunk, size = tir.let(tirx.Select(present, chunk, 0)), tirx.Select(present, 16, 0)
         for done in range(0, self.ring.tokens, together):
@@ -147,7 +149,7 @@ class Feed:
     def _fetch_weights(self, stage: Expr, offset: Expr) -> None:
         chunks, slices = self.ring.format.stage_words // 4, self.ring.slices
         with device.shared_out(slices * chunks, self.thread, self.ring.threads) as item:
-            if isinstance(self.ring.format, Blocks):
+            if self.ring.format.gathers:
                 at = (self._first + stage) * (slices * chunks) + item
             else:
                 index, chunk = split(item, chunks)

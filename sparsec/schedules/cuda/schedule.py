@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from sparsec.formats.cuda import GpuFormat
 from sparsec.schedules.cuda import widening
@@ -30,17 +30,32 @@ class Weights:
         return self["values"].floats(at, count)
 
 
+class Block(NamedTuple):
+    rows: int
+    tokens: int
+    warps: int
+    step: int  # the slots of a row that it takes for each wait on memory
+
+
 @dataclass(frozen=True)
 class Schedule(ABC):
     """A format, a kernel family and its tile. Each is right for any number of tokens; they differ in speed."""
 
     family: ClassVar[str]
     label: ClassVar[str]  # for a layer's reason
+    layers: ClassVar[tuple[str, ...]] = ("linear", "convolution")  # that it can run; there is "grouped" too
     format: GpuFormat
 
     @property
     @abstractmethod
-    def tile(self) -> str: ...
+    def block(self) -> Block: ...
+
+    @property
+    def tile(self) -> str:
+        return f"{self.block.rows}x{self.block.tokens}"
+
+    def takes(self, groups: int | None) -> bool:
+        return ("linear" if groups is None else "convolution" if groups == 1 else "grouped") in self.layers
 
     @property
     def name(self) -> str:

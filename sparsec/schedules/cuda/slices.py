@@ -15,11 +15,9 @@ from sparsec.schedules.tir import Expr, Index
 _STEPS = 4  # instructions in a dense stage
 
 
-def slices_of(stored: Fragments, memory: Array, first: Expr, count: int, lane: Expr) -> "Slices":
+def slices_of(stored: Any, memory: Array, first: Expr, count: int, lane: Expr) -> "Slices":
     """The whole warp must take part."""
-    if isinstance(stored, Bitmask):
-        return _Masked(stored, memory, first, count, lane)
-    return Slices(stored, memory, first, count, lane)
+    return (_Masked if stored.masked else Slices)(stored, memory, first, count, lane)
 
 
 @dataclass

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from sparsec.formats.cuda import Fragments, TwoOfFour
+from sparsec.formats.cuda import Fragments
 from sparsec.formats.cuda.dense import SLICE_ROWS
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device, gather, tf32
 from sparsec.schedules.cuda.access import Sink, Source
 from sparsec.schedules.cuda.device import WARP, Array, blocks_of, call, split, unrolled
 from sparsec.schedules.cuda.ring import CHUNKS, TOKEN_WORDS, Feed, Ring, Rows
-from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.cuda.schedule import Block, Schedule, Weights
 from sparsec.schedules.cuda.slices import Slices, slices_of
 from sparsec.schedules.tir import Expr, Index
 
@@ -33,8 +33,10 @@ class TensorCores(Schedule):
     depth: int  # stages in a ring
 
     @property
-    def tile(self) -> str:
-        return f"{self.rows}x{self.tokens}"
+    def block(self) -> Block:
+        return Block(
+            self.rows, self.tokens, self.threads // WARP, self.format.stage_inputs * (self.depth - 1) * self.rings
+        )
 
     @property
     def ring(self) -> Ring:
@@ -114,7 +116,7 @@ class TensorCores(Schedule):
             if parts:
                 short = stored.codes is not None and not stored.groups
                 tf32.multiply(sums, first, tf32.split(8, a.__getitem__), parts, self.octets, 2, short)
-            elif isinstance(stored, TwoOfFour):
+            elif stored.metadata_words:
                 metadata = slices.metadata(index)
                 with unrolled(self.octets) as octet:
                     d = sums.address(first + octet * 4)

@@ -12,8 +12,8 @@ from sparsec.formats.cuda.csr import GROUP
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.access import Sink, Source
-from sparsec.schedules.cuda.device import Array, blocks_of, split, unrolled, wide
-from sparsec.schedules.cuda.schedule import Schedule, Weights
+from sparsec.schedules.cuda.device import WARP, Array, blocks_of, split, unrolled, wide
+from sparsec.schedules.cuda.schedule import Block, Schedule, Weights
 from sparsec.schedules.tir import Expr
 
 THREADS = 128
@@ -22,6 +22,7 @@ _LOADS_IN_FLIGHT = 4  # of a lane, with one token
 
 @dataclass(frozen=True)
 class WarpRows(Schedule):
+    layers = ("linear",)
     family = "rows"
     label = "warps along the rows"
     format: Csr | DenseRows
@@ -29,8 +30,8 @@ class WarpRows(Schedule):
     tokens: int  # that share one reading of the weights
 
     @property
-    def tile(self) -> str:
-        return f"{THREADS // self.lanes}x{self.tokens}"
+    def block(self) -> Block:
+        return Block(THREADS // self.lanes, self.tokens, THREADS // WARP, self.lanes * 8)
 
     def emit(self, source: Source, weights: Weights, sink: Sink) -> None:
         rows = THREADS // self.lanes
@@ -39,7 +40,7 @@ class WarpRows(Schedule):
             row, first_token = tir.let(band * rows + member), tir.let(panel * self.tokens)
             sums = device.zeros(self.tokens)
             with tir.when(row < sink.outputs):
-                add = self._add_sparse if isinstance(self.format, Csr) else self._add_dense
+                add = self._add_dense if self.format.is_dense else self._add_sparse
                 add(source, weights, sums, row, lane, first_token)
             mine = device.zeros(1)
             with unrolled(self.tokens) as token:
@@ -64,7 +65,6 @@ class WarpRows(Schedule):
                     sums[token] += tirx.Select(group < end, part, device.real(0))
 
     def _add_dense(self, source: Source, weights: Weights, sums: Array, row: Expr, lane: Expr, first: Expr) -> None:
-        assert isinstance(self.format, DenseRows)
         width, stride = self.format.stride(1), self.format.stride(source.inputs)
         with device.loop(lane * width, stride, self.lanes * width) as column:
             values = weights.floats(wide(row) * stride + column, width)

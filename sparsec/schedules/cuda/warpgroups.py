@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from sparsec.formats.cuda import TwoOfFour
 from sparsec.schedules import tir
 from sparsec.schedules.cuda import device
 from sparsec.schedules.cuda.device import WARP, Array, call, split, unrolled
@@ -30,7 +29,7 @@ class Warpgroups(TensorCores):
 
     @property
     def _sparse(self) -> bool:
-        return isinstance(self.format, TwoOfFour)
+        return self.format.metadata_words > 0
 
     @property
     def _steps(self) -> int:

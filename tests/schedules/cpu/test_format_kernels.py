@@ -8,7 +8,7 @@ import pytest
 from sparsec.epilogues import Bias
 from sparsec.formats.few_tokens.gathered import CscOrSell
 from sparsec.formats.interleaved import Interleaved
-from sparsec.formats.sell import Sell
+from sparsec.formats.sliced import Sell
 from sparsec.hardware import CPUS, host_cpu
 from sparsec.ops import Linear
 from sparsec.plan import Origin

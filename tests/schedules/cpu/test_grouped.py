@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 import sparsec
 from sparsec.compiler import compile_model
-from sparsec.formats.few_tokens.grouped import Coding, GroupedDense
+from sparsec.formats.few_tokens.grouped import GroupedDense
 from sparsec.formats.few_tokens.windows import GroupedWindows
 from sparsec.options import Options
+from sparsec.schedules.cpu.encodings.grouped import GroupedLevels
 from sparsec.sparsity.pattern import find_pattern
 from sparsec.sparsity.quantised import QuantisedMatrix
 from tests.graphs import Graph, onnxruntime_outputs
@@ -44,7 +45,7 @@ def test_both_formats_pack_without_loss(rows, inputs, group, sparsity, limits, s
     rng = np.random.default_rng(rows)
     levels = rng.integers(*limits, (rows, inputs), np.int16, endpoint=True) * (rng.random((rows, inputs)) >= sparsity)
     matrix = QuantisedMatrix(levels, rng.random((rows, -(-inputs // group))), group)
-    coding, pattern = Coding.of(matrix, 1), find_pattern(matrix)
+    coding, pattern = GroupedLevels.of(matrix, 1), find_pattern(matrix)
     for format in (GroupedDense(coding=coding, slab=slab), GroupedWindows.fitted(matrix, coding, 2)):
         if not format.refusal(pattern):
             arrays = format.pack(matrix)

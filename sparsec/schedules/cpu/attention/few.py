@@ -19,8 +19,8 @@ from sparsec.ops.attention import Attention, Heads
 from sparsec.schedules.cpu.attention.mask import UNSEEN, PlainMask
 from sparsec.schedules.cpu.attention.operands import Head, is_read_in_place
 from sparsec.schedules.cpu.attention.softmax import capped, weight_of
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.few_tokens.lanes import across, join
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
     Expr,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from tvm import tirx
 
@@ -47,9 +48,9 @@ class _Band:
     """Some output channels of one group, whose tiles of input channels are multiplied in the order of storage."""
 
     def __init__(
-        self, format: Csf, encoding: Encoding, stored: str, table: Pointer, number: Expr, packed: Pointer, cpu: Cpu
+        self, format: Csf, encoding: Encoding, table: Pointer, number: Expr, packed: Pointer, cpu: Cpu
     ) -> None:
-        self._format, self.encoding, self._stored, self.cpu = format, encoding, stored, cpu
+        self._format, self.encoding, self.cpu = format, encoding, cpu
         width = 6 + encoding.converts  # the first row, the rows, the encoding's table and the format's four arrays
         line = table + let(number * width)
         self.row, self.rows = let(line[0]), let(line[1])
@@ -70,7 +71,7 @@ class _Band:
         results: Results,
     ) -> None:
         """The next tile of channels, times these pixels, which follow the line of zeros."""
-        routine = product_routine(self._format, self.encoding, self._stored, results.steps, self.cpu)
+        routine = product_routine(self._format, self.encoding, results.steps, self.cpu)
         state = staged + -self._format.tiling.vectors * self.cpu.lanes, sums, self._cursor, self._slices
         table = self._table + divide(self._cursor[1], self._slices) * self.rows * (4 * self.encoding.record)
         invoke(
@@ -121,31 +122,26 @@ class _Task:
 
 
 @cache
-def convolution_kernel(
-    format: Csf | Winograd, encoding: Encoding, stored: str, steps: Steps, cpu: Cpu
-) -> tirx.PrimFunc:
+def convolution_kernel(format: Csf | Winograd, encoding: Encoding, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
     """(*sizes, *depth, groups, bands, parts, apart, x, shifts, band table, packed data, constants, *operands, y).
 
     The layer's window is so many parts of the format's, each at its shift. The weight holds one after another.
     """
     name = f"{format.name}_{encoding.name}" if encoding.converts else format.name
-    with function(f"{name}_convolution", (format, encoding, stored, steps, cpu)) as f:
+    with function(f"{name}_convolution", (format, encoding, steps, cpu)) as f:
         sizes, depth = declare_sizes(f), declare_depth(f)
         groups, bands, parts, apart = map(f.integer, ("groups", "bands", "parts", "apart"))
         x, shifts = f.pointer("x"), f.pointer("shifts", "int64")
         table, packed = f.pointer("table", "int64"), f.pointer("packed", "uint8")
         results = Results.declare(f, steps, sizes.outputs, depth.outputs * sizes.out_height * sizes.out_width)
-        tiling = format.tiling if isinstance(format, Csf) else format.staging
-        tiles, inputs = Tiles(tiling, sizes, depth, format.spread, apart), let(divide(sizes.channels, groups))
+        tiles, inputs = Tiles(format.staging, sizes, depth, format.spread, apart), let(divide(sizes.channels, groups))
         # Neighbouring tasks share a band, so that its weights stay in the L2 cache.
         with parallel(bands * tiles.count) as task:
-            tree, tile = format if isinstance(format, Csf) else format.term, tiles.tile(remainder(task, tiles.count))
-            band = _Band(tree, encoding, stored, table, divide(task, tiles.count), packed, cpu)
+            tile = tiles.tile(remainder(task, tiles.count))
+            band = _Band(format.term, encoding, table, divide(task, tiles.count), packed, cpu)
             source = x + let(divide(band.row * groups, sizes.outputs) * inputs * tile.pitch)
-            if isinstance(format, Csf):
-                _convolve(format, _Task(tile, band, source, inputs, shifts, parts), results)
-            else:
-                _convolve_terms(format, _Task(tile, band, source, inputs, shifts, parts), results)
+            convolve: Any = _convolve if format.terms == 1 else _convolve_terms
+            convolve(format, _Task(tile, band, source, inputs, shifts, parts), results)
     return f.built
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from functools import cache, partial
 
-import numpy as np
 from tvm import tirx
 
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.convolution.csf import OFFSET_UNIT, Csf
-from sparsec.formats.narrow import narrowed
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.convolution.results import Results
 from sparsec.schedules.cpu.encodings.encoding import Encoding, Segment
-from sparsec.schedules.cpu.narrow import load_weights
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.cpu.products.tile import most_vectors
 from sparsec.schedules.tir import (
@@ -48,7 +46,7 @@ def register_groups(format: Csf, encoding: Encoding, cpu: Cpu) -> list[range]:
 
 
 @cache
-def product_routine(format: Csf, encoding: Encoding, stored: str, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
+def product_routine(format: Csf, encoding: Encoding, steps: Steps, cpu: Cpu) -> tirx.PrimFunc:
     """(staged, sums, cursor, slices, adding, finishing, step, upcoming, its plane, its channels, table, scales,
     *arrays, *results).
 
@@ -62,10 +60,10 @@ def product_routine(format: Csf, encoding: Encoding, stored: str, steps: Steps, 
     line_starts = [*range(0, row_size, LINE), row_size - 1]
     # Only a lone row's loads are operands of its FMAs. On Zen 3, which has no AVX-512, an anchor costs 3%.
     based = anchored if block == 1 and "avx512f" in cpu.features else view
-    longest = 0 if stored == "float32" else format.tile * block * height
+    longest = 0 if encoding.converts or encoding.dtype == "float32" else format.tile * block * height
     # Dense weights may come from memory as fast as it gives them, so each pass over a slice fetches some of the next.
-    groups, streams = register_groups(format, encoding, cpu), format.family == "dense" and block > 2
-    key = (encoding, streams, block, height, lanes, tiling.vectors, tiling.tall, stored, longest, steps, cpu)
+    groups, streams = register_groups(format, encoding, cpu), format.is_dense and block > 2
+    key = (encoding, streams, block, height, lanes, tiling.vectors, tiling.tall, longest, steps, cpu)
     with function("convolution_product", key) as f:
         staged = f.pointer("staged", "int32" if encoding.converts else "float32")
         sums, cursor = f.pointer("sums"), f.pointer("cursor", "int64")
@@ -73,9 +71,7 @@ def product_routine(format: Csf, encoding: Encoding, stored: str, steps: Steps, 
         upcoming, upcoming_plane, upcoming_channels = f.pointer("upcoming"), f.integer("plane"), f.integer("channels")
         table, scales = f.pointer("table", "int32"), f.pointer("scales")
         rows, lengths, offsets = (f.pointer(name, "uint16") for name in ("rows", "lengths", "offsets"))
-        values = f.pointer(
-            "values", encoding.word.dtype if encoding.converts else str(narrowed(np.zeros(0), stored).dtype)
-        )
+        values = f.pointer("values", encoding.dtype)
         wide = scratch(longest + lanes) if longest else None
         results = Results.declare(f, steps)
         step = step if tiling.tall else lanes

@@ -1,4 +1,4 @@
-"""The number types of products on token panels: one class for each, and the table of those that a processor has."""
+"""The number types: one class for each, and the table of those that a processor has."""
 
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.encodings.bfloat16 import Bfloat16
@@ -9,7 +9,7 @@ from sparsec.schedules.cpu.integer.dot import dot_for
 
 
 def encodings_of(cpu: Cpu) -> list[Encoding]:
-    """Besides fp32."""
+    """Those that convert a layer's input. `Widened` and `GroupedLevels` follow from its weight."""
     dot = dot_for(cpu)
     in_bytes = [Levels(dot, 2), BytePairs()] if dot.saturating else [ByteQuads(dot)]
     return [Levels(dot), Q15(), *([Bfloat16()] if "avx512_bf16" in cpu.features else []), *in_bytes]

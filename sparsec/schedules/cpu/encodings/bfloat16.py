@@ -9,10 +9,10 @@ import scipy.sparse
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from sparsec.formats.narrow import narrowed, widened
 from sparsec.formats.words import Word
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.encodings.encoding import Chunk, Encoding, Packer, side_by_side
+from sparsec.schedules.cpu.encodings.widened import Widened, widened
 from sparsec.schedules.cpu.integer.dot import as_type
 from sparsec.schedules.tir import Expr, lanes_of, let, splat
 from sparsec.sparsity.matrix import Matrix
@@ -41,14 +41,14 @@ class Bfloat16(Encoding):
 
     def encode(self, weight: Matrix, tile: int) -> tuple[Matrix, np.ndarray]:
         csr = weight.csr
-        bits = narrowed(np.clip(csr.data, -_LARGEST, _LARGEST), "bfloat16").view(np.int16)
+        bits = Widened("bfloat16").stored(np.clip(csr.data, -_LARGEST, _LARGEST)).view(np.int16)
         return Matrix(scipy.sparse.csr_array((bits, csr.indices, csr.indptr), weight.shape)), np.zeros(0, np.int32)
 
     def decode(self, stored: np.ndarray, table: np.ndarray, tile: int) -> np.ndarray:
         return widened(stored.astype(np.int16).view(np.uint16))
 
     def rounded(self, x: np.ndarray, tile: int) -> np.ndarray:
-        return widened(narrowed(x, "bfloat16"))
+        return widened(Widened("bfloat16").stored(x))
 
     def packer(self, chunk: Chunk) -> Packer:
         def pack(vectors: Sequence[tuple[Expr, int]]) -> Expr:

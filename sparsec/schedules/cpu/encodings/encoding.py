@@ -1,4 +1,4 @@
-"""What a kernel on token panels asks of a number type."""
+"""What formats, kernels and the cost model ask of a number type."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,6 @@ from sparsec.epilogues.sequence import Steps
 from sparsec.formats.words import WORD, Word
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.integer.dot import as_type
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panel_steps import PanelSteps, StepData
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.schedules.tir import Expr, Index, Pointer, lanes_of, splat
@@ -62,13 +61,15 @@ class Band:
 class Encoding(ABC):
     """What a stored weight means, how inputs are converted, and which instruction multiplies how many.
 
-    An input has as many bits as a weight. Where a word is narrower than a 32-bit lane, the lane has two tokens: one of
+    A converted input has as many bits as a weight. Where a word is narrower than a 32-bit lane, the lane has two tokens: one of
     a vector's first half, and one of its second.
     """
 
     bits: ClassVar[int]  # the precision that allows it
     converts: ClassVar[bool] = True  # whether its inputs are other than fp32
+    tabled: ClassVar[bool] = True  # its table precedes the format's arrays, and its name follows the format's
     exact: ClassVar[bool] = False  # it is for the layers that the file has quantised, and no others
+    reads_levels: ClassVar[bool] = False  # `encode` is given the file's levels and scales, and not their products
     result: ClassVar[str] = "float32"  # of the sums in memory
     in_place: ClassVar[bool] = True  # sums in registers are of that type too
     overwrites: ClassVar[bool] = False  # the product starts from zero, not from what the result holds
@@ -82,6 +83,16 @@ class Encoding(ABC):
     @property
     @abstractmethod
     def word(self) -> Word: ...
+
+    @property
+    def dtype(self) -> str:
+        """Of the array that holds the values."""
+        return self.word.dtype
+
+    @property
+    def tile(self) -> int | None:
+        """The inputs of a tile, where the weight's own scales decide that."""
+        return None
 
     @property
     def record(self) -> int:
@@ -128,6 +139,10 @@ class Encoding(ABC):
         """What the stored numbers mean."""
         return stored
 
+    def stored(self, values: np.ndarray) -> np.ndarray:
+        """The numbers that a format has packed as fp32, in the array that kernels read."""
+        return values.astype(self.dtype, copy=False)
+
     def rounded(self, x: np.ndarray, tile: int) -> np.ndarray:
         """What the conversion makes of [tokens, inputs]. The loss of a type of under 16 bits is estimated with it."""
         return x
@@ -167,22 +182,6 @@ class Encoding(ABC):
         band.multiply()
         if rest:
             band.on.run(rest, band.y, band.y, band.rows, band.data.after(start))
-
-
-@dataclass(frozen=True)
-class Float32(Encoding):
-    """Its weights may be stored in fewer bits, and are then widened as they are read."""
-
-    bits = 32
-    name = "fp32"
-    word = Word()
-    converts = False
-
-    def weights(self, values: Pointer, cpu: Cpu) -> Expr:
-        return splat(load_weights(values, 0, 1, cpu), cpu.lanes)
-
-    def multiply_add(self, sums: Expr | None, inputs: Expr, weights: Expr, cpu: Cpu) -> Expr:
-        return sums + weights * inputs
 
 
 def side_by_side(fields: Sequence[Expr]) -> Expr:

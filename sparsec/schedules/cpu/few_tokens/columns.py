@@ -8,9 +8,9 @@ from tvm import tirx
 
 from sparsec.formats.few_tokens.base import UNIT
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.few_tokens.band import Band, band_routine
 from sparsec.schedules.cpu.few_tokens.lanes import LINE_BYTES, expand, expand_guided, per_line
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.tir import (
     Expr,
     Index,

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from sparsec.hardware import Cpu
-from sparsec.schedules.cpu.narrow import load_weights
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.tir import Expr, Pointer, index, lanes_of, let, splat
 
 LINE_BYTES = 64

@@ -1,6 +1,5 @@
 """A linear layer and its epilogue as one kernel, for row-major activations."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -11,9 +10,8 @@ from tvm import tirx
 from sparsec.epilogues import Step
 from sparsec.epilogues.step import step_constants
 from sparsec.formats.few_tokens.base import RowFormat
-from sparsec.formats.format import Arrays
-from sparsec.formats.narrow import narrowed
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.widened import widened
 from sparsec.schedules.cpu.few_tokens.epilogue import RowEpilogue
 from sparsec.schedules.cpu.few_tokens.paths import SWITCH_DENSITY, WIDE, MakePath, Path, paths_of
 from sparsec.schedules.tir import (
@@ -34,14 +32,6 @@ from sparsec.schedules.tir import (
 TOKEN_BLOCK = 192  # tokens that share one reading of the weights
 
 
-def named_arrays(format: RowFormat, packed: Arrays, stored: str) -> dict[str, np.ndarray]:
-    """With the values in the type that stores them."""
-    return {
-        name: narrowed(array, stored) if name.endswith("values") else array
-        for name, array in zip(format.array_names, packed, strict=True)
-    }
-
-
 def row_layer(
     path: MakePath,
     format: RowFormat,
@@ -53,7 +43,7 @@ def row_layer(
 ) -> tuple[tirx.PrimFunc, list[np.ndarray]]:
     """The kernel (x, *operands, *constants, bands, tokens, y) for these token counts, and its constants."""
     dtypes = {name: str(array.dtype) for name, array in arrays.items()}
-    skip = "values" in arrays and _all_finite(arrays["values"])  # zero times a NaN weight is NaN
+    skip = "values" in arrays and bool(np.isfinite(widened(arrays["values"])).all())  # zero times NaN is NaN
     key = repr((format, dtypes, shape, [step.key for step in epilogue], cpu, tokens, skip))
     recipe = _Recipe(key, format, dtypes, shape, epilogue, cpu, paths_of(path, format, dtypes, cpu, tokens, skip))
     return _kernel(recipe), [*step_constants(epilogue), *arrays.values()]
@@ -85,7 +75,7 @@ class _Recipe:
 @lru_cache(256)
 def _kernel(recipe: _Recipe) -> tirx.PrimFunc:
     format, dtypes, cpu, paths, (outputs, inputs) = recipe.format, recipe.dtypes, recipe.cpu, recipe.paths, recipe.shape
-    with function(f"{re.sub('[-+]', '_', format.name)}_rows", recipe.key) as kernel:
+    with function(f"{format.name}_rows", recipe.key) as kernel:
         x = kernel.pointer("x")
         epilogue = RowEpilogue(kernel, recipe.steps, outputs, cpu.lanes)
         arrays = [kernel.pointer(name, dtype) for name, dtype in dtypes.items()]
@@ -139,9 +129,3 @@ def _dispatch(paths: Sequence[Path], tokens: Expr, emit: Callable[[Path], None])
         emit(paths[0])
     else:
         either(tokens <= paths[0].most_tokens, partial(emit, paths[0]), partial(_dispatch, paths[1:], tokens, emit))
-
-
-def _all_finite(values: np.ndarray) -> bool:
-    if values.dtype == np.uint16:  # bfloat16
-        return not np.any(values & 0x7F80 == 0x7F80)
-    return bool(np.isfinite(values).all())

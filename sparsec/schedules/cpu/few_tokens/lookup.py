@@ -7,11 +7,11 @@ from tvm import tirx
 from sparsec.formats.few_tokens.base import UNIT, RowFormat
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens.band import Band
-from sparsec.schedules.cpu.few_tokens.paths import column_reader
+from sparsec.schedules.cpu.few_tokens.expanded import Reader
 from sparsec.schedules.tir import Register, function, index, let, loop, parallel, remainder, scratch
 
 
-def lookup_kernel(format: RowFormat, dtypes: Mapping[str, str], inputs: int, cpu: Cpu) -> tirx.PrimFunc:
+def lookup_kernel(reader: Reader, format: RowFormat, dtypes: Mapping[str, str], inputs: int, cpu: Cpu) -> tirx.PrimFunc:
     """(rows that are in range, *the format's arrays, bands, the number of rows, result)"""
     with function("tied_rows", (format, dict(dtypes), inputs, cpu)) as f:
         rows = f.pointer("rows", "int32")
@@ -25,7 +25,7 @@ def lookup_kernel(format: RowFormat, dtypes: Mapping[str, str], inputs: int, cpu
             first, end = (let(index(arrays["cuts"][number + side])) for side in range(2))
             band = Band(result, result, result, arrays, number, index(1), index(inputs), first, let(end - first))
             with loop(inputs) as column:
-                vectors = column_reader(format)(band, column, cpu).read(let(row - first - remainder(row, UNIT)))
+                vectors = reader(band, column, cpu).read(let(row - first - remainder(row, UNIT)))
                 for at, vector in enumerate(vectors):
                     unit[at * cpu.lanes] = vector
                 result[token * inputs + column] = unit[remainder(row, UNIT)]

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from tvm import tirx
 
 from sparsec.formats.few_tokens.base import RowFormat
-from sparsec.formats.few_tokens.columns import BitmaskColumns, Csc, DenseColumns
-from sparsec.formats.few_tokens.grouped import Grouped, GroupedDense
+from sparsec.formats.few_tokens.columns import Csc
+from sparsec.formats.few_tokens.grouped import Grouped
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.few_tokens import columns, expanded, gathered
 from sparsec.schedules.cpu.few_tokens.grouped.dense import GroupedColumn, multiply_dense
@@ -22,10 +22,6 @@ SWITCH_DENSITY = 0.3  # of the inputs; CSC costs more for each weight than gathe
 NARROW, WIDE = 4, 16  # tokens that sliced ELL takes at a time
 
 _MANY = max(MOST_LISTED_TOKENS, NARROW) + 1  # all counts from here on share a path
-_COLUMN_READERS: Mapping[type[RowFormat], columns.Column] = {
-    DenseColumns: columns.DenseColumn,
-    BitmaskColumns: columns.BitmaskColumn,
-}
 
 
 @dataclass(frozen=True)
@@ -40,10 +36,6 @@ class Path:
 
 # The path for a format, its arrays' types, so many tokens, and whether inputs that are zero may be skipped.
 MakePath: TypeAlias = Callable[[Any, Mapping[str, str], Cpu, int, bool], Path]
-
-
-def column_reader(format: RowFormat) -> expanded.Reader:
-    return partial(GroupedColumn, format) if isinstance(format, GroupedDense) else _COLUMN_READERS[type(format)]
 
 
 def is_widened(format: Grouped, tokens: int) -> bool:
@@ -69,8 +61,9 @@ def _made(
     return make(format, dict(arrays), cpu, tokens, skip)
 
 
-def column_path(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool) -> Path:
-    reader = _COLUMN_READERS[type(format)]
+def column_path(
+    reader: columns.Column, format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool
+) -> Path:
     if tokens > MOST_LISTED_TOKENS:
         return Path(None, None, expanded.multiply_expanded(reader, reader.__name__, dtypes, cpu, format.tallest))
     return Path(tokens, columns.list_columns(tokens, skip), columns.add_columns(reader, dtypes, cpu, tokens))
@@ -94,7 +87,7 @@ def switched_path(format: RowFormat, dtypes: Mapping[str, str], cpu: Cpu, tokens
 
 def grouped_path(format: Grouped, dtypes: Mapping[str, str], cpu: Cpu, tokens: int, skip: bool) -> Path:
     if is_widened(format, tokens):
-        reader = column_reader(format)
+        reader = partial(GroupedColumn, format)
         return Path(None, None, expanded.multiply_expanded(reader, format.coding, dtypes, cpu, format.tallest))
     most = MOST_LISTED_TOKENS if is_widened(format, _MANY) else None
     multiply = multiply_dense if format.is_dense else multiply_windows

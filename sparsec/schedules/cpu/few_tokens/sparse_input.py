@@ -10,9 +10,9 @@ from tvm import tirx
 from sparsec.epilogues import Step
 from sparsec.formats.lookup import Lookup
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.few_tokens.epilogue import RowEpilogue
 from sparsec.schedules.cpu.few_tokens.lanes import per_line
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.tir import (
     Expr,
     Function,

@@ -15,7 +15,7 @@ from sparsec.schedules.cpu.integer.dot import Dot, as_type, dot_for, interleave,
 from sparsec.schedules.cpu.integer.planes import pitch_of, read_plane
 from sparsec.schedules.cpu.integer.quantiser import Quantiser
 from sparsec.schedules.cpu.panels import PANEL, width_of
-from sparsec.schedules.cpu.products import Multiply, product, symbol_name
+from sparsec.schedules.cpu.products import Multiply, product
 from sparsec.schedules.tir import (
     Expr,
     Pointer,
@@ -59,7 +59,7 @@ def convolution_kernel(
     """
     dot, arrays = dot_for(cpu), len(dtypes)
     routine = product(multiply, format.format, format.encoding, dtypes[1:], cpu, widths)
-    with function(symbol_name(format.name) + "_convolution", (format, dtypes, finish, cpu, widths)) as f:
+    with function(f"{format.name}_convolution", (format, dtypes, finish, cpu, widths)) as f:
         names = ("batch", "planes", "pitch", "width", "pixels", "lines", "outputs", "bands", "tallest")
         batch, planes, pitch, width, pixels, lines, outputs, bands, tallest = map(f.integer, names)
         x, grid, sources = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("sources", "int32")

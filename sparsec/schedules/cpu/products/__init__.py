@@ -1,6 +1,5 @@
 """y += W x for one band of a weight and one token panel: a routine for each format, shared by all shapes."""
 
-import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
@@ -29,7 +28,7 @@ def product(
     """(x, y, rows, columns, tokens, width, table, scales, *arrays), for panels of the given widths."""
     unit, name = unit_of(format, encoding, cpu), f"{format.name}_{encoding.name}" if encoding.converts else format.name
     widths = tuple(dict.fromkeys(ceil_div(width, unit) * unit for width in widths))
-    with function(f"{symbol_name(name)}_product", (format, encoding, dtypes, cpu, widths)) as f:
+    with function(f"{name}_product", (format, encoding, dtypes, cpu, widths)) as f:
         x, y = f.pointer("x", "int32" if encoding.converts else "float32"), f.pointer("y", encoding.result)
         rows, columns, tokens, width = (f.integer(name) for name in ("rows", "columns", "tokens", "width"))
         extras = f.pointer("table", "int32"), f.pointer("scales")
@@ -47,7 +46,3 @@ def product(
 
         for_width(width, widths, emit)
     return f.built
-
-
-def symbol_name(format: str) -> str:
-    return re.sub(r"\W", "_", format.replace(":", "of"))

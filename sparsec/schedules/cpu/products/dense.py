@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sparsec.formats.dense import Dense
 from sparsec.formats.dense_words import DenseWords
-from sparsec.schedules.cpu.narrow import widened_run
+from sparsec.schedules.cpu.encodings.widened import widened_run
 from sparsec.schedules.cpu.products import stream
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import Tile, tiles

@@ -7,8 +7,8 @@ from functools import partial
 from tvm import tirx
 
 from sparsec.formats.interleaved import Interleaved
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.few_tokens.lanes import join
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import LINE, PANEL, granule, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.cpu.products.tile import most_vectors, weight

@@ -6,8 +6,8 @@ from tvm import tirx
 
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.encodings.encoding import Segment
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.integer.dot import interleave
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.cpu.panels import PANEL, register_groups
 from sparsec.schedules.cpu.products.operands import Operands
 from sparsec.schedules.tir import Expr, Index, Pointer, Register, divide, let, prefetch, splat

@@ -5,13 +5,13 @@ from itertools import chain, product
 from tvm import tirx
 
 from sparsec.formats.few_tokens.base import UNIT
-from sparsec.formats.few_tokens.grouped import STREAMS, GroupedDense
+from sparsec.formats.few_tokens.grouped import STREAMS, Grouped
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.few_tokens.band import Band
 from sparsec.schedules.cpu.few_tokens.grouped.tiles import Tile
 from sparsec.schedules.cpu.few_tokens.lanes import LINE_BYTES
 from sparsec.schedules.cpu.integer.dot import SmallSum, dot_for
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.tir import Expr, Pointer, Register, divide, let, loop, prefetch, remainder, splat, view
 
 _AHEAD_BYTES = 512
@@ -19,7 +19,7 @@ _AHEAD_BYTES = 512
 
 def multiply_dense(tile: Tile) -> None:
     coding, lanes, arrays = tile.format.coding, tile.format.slab, tile.band.arrays
-    words = coding.span * coding.bits // 32 * lanes  # of a slab's span
+    words = coding.span * coding.level_bits // 32 * lanes  # of a slab's span
     sources = [
         view(arrays["levels"] + (stream * arrays["sizes"][0] + tile.number) * (coding.spans * words))
         for stream in tile.streams
@@ -29,7 +29,9 @@ def multiply_dense(tile: Tile) -> None:
         totals = _span_totals(tile, [source + span * words for source in sources], span)
         for stream, own_totals, own_results in zip(tile.streams, totals, results, strict=True):
             scales, real = tile.scales(span, stream, 0, lanes), f"float32x{lanes}"
-            zeros = None if coding.zero else let(arrays["zeros"].load(tile.place(span, stream), lanes).astype(real))
+            zeros = (
+                None if coding.zero_point else let(arrays["zeros"].load(tile.place(span, stream), lanes).astype(real))
+            )
             for row, total, result in zip(tile.rows, own_totals, own_results, strict=True):
                 scale, offset = (splat(row.factors[2 * span + at], lanes) for at in range(2))
                 result.add(
@@ -45,11 +47,11 @@ def _span_totals(tile: Tile, sources: list[Pointer], span: Expr) -> list[list[Re
     coding, lanes, dot = tile.format.coding, tile.format.slab, dot_for(tile.cpu)
     run, nibble = coding.run, _repeat(0x0F0F0F0F, lanes)
     totals = [[Register(_repeat(0, lanes)) for _ in tile.rows] for _ in sources]
-    with loop(0, coding.span * coding.bits // 32, run) as start:
+    with loop(0, coding.span * coding.level_bits // 32, run) as start:
         for source, at in product(sources if tile.cold else (), range(0, run * lanes, LINE_BYTES // 4)):
             prefetch(source + (start * lanes + at + _AHEAD_BYTES // 4))
         # With 8 bits, both nibbles meet the same input, and the high one counts 16 times.
-        for factor, halves in [(1, (0, 1))] if coding.bits == 4 else [(1, (0,)), (16, (1,))]:
+        for factor, halves in [(1, (0, 1))] if coding.level_bits == 4 else [(1, (0,)), (16, (1,))]:
             sums = [[SmallSum(dot) for _ in tile.rows] for _ in sources]
             # With a count that it could see, LLVM would unroll the loop, regroup the additions, and spill their terms.
             with loop(start, start + tile.band.arrays["sizes"][1]) as word:
@@ -69,9 +71,9 @@ def _span_totals(tile: Tile, sources: list[Pointer], span: Expr) -> list[list[Re
 class GroupedColumn:
     """Reads one input's weights down a band, as fp32."""
 
-    def __init__(self, format: GroupedDense, band: Band, column: Expr, cpu: Cpu) -> None:
+    def __init__(self, format: Grouped, band: Band, column: Expr, cpu: Cpu) -> None:
         self._format, self._band, self._cpu = format, band, cpu
-        coding, fields = format.coding, 32 // format.coding.bits
+        coding, fields = format.coding, 32 // format.coding.level_bits
         padded = let(
             divide(column, coding.group) * coding.spans_of_group * coding.span + remainder(column, coding.group)
         )
@@ -87,9 +89,13 @@ class GroupedColumn:
             words = arrays["levels"].load(
                 ((stream * arrays["sizes"][0] + tile) * self._words + self._word) * lanes, lanes
             )
-            stored = words >> splat(self._shift, lanes) & _repeat((1 << coding.bits) - 1, lanes)
+            stored = words >> splat(self._shift, lanes) & _repeat((1 << coding.level_bits) - 1, lanes)
             place = let(((tile * self._spans + self._span) * STREAMS + stream) * lanes)
-            zeros = _repeat(coding.zero, lanes) if coding.zero else arrays["zeros"].load(place, lanes).astype(stored.ty)
+            zeros = (
+                _repeat(coding.zero_point, lanes)
+                if coding.zero_point
+                else arrays["zeros"].load(place, lanes).astype(stored.ty)
+            )
             scales = load_weights(arrays["scales"], place, lanes, self._cpu)
             vectors.append((stored - zeros).astype(f"float32x{lanes}") * scales)
         return vectors

@@ -6,8 +6,8 @@ from functools import reduce
 
 from tvm import tirx
 
-from sparsec.formats.few_tokens.grouped import Coding
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.grouped import GroupedLevels
 from sparsec.schedules.cpu.few_tokens.lanes import across
 from sparsec.schedules.cpu.integer.dot import as_type, shuffle
 from sparsec.schedules.tir import (
@@ -42,7 +42,7 @@ class Digits:
 
     factors: Pointer
     words: Pointer
-    coding: Coding
+    coding: GroupedLevels
 
     def row(self, token: Index, digit: int) -> tuple[Pointer, Pointer]:
         coding = self.coding
@@ -55,7 +55,7 @@ class Digits:
         return Digits(view(factors), view(words), self.coding)
 
 
-def round_inputs(coding: Coding, cpu: Cpu) -> tirx.PrimFunc:
+def round_inputs(coding: GroupedLevels, cpu: Cpu) -> tirx.PrimFunc:
     with function("round_inputs", (coding, cpu)) as routine:
         x, factors, words = routine.pointer("x"), routine.pointer("factors"), routine.pointer("words", "int32")
         tokens, _ = routine.integer("tokens"), routine.integer("inputs")
@@ -70,7 +70,7 @@ def round_inputs(coding: Coding, cpu: Cpu) -> tirx.PrimFunc:
     return routine.built
 
 
-def _in_whole_spans(x: Pointer, coding: Coding) -> Pointer:
+def _in_whole_spans(x: Pointer, coding: GroupedLevels) -> Pointer:
     if coding.spans * coding.span == coding.inputs:
         return x
     padded = scratch(coding.spans * coding.span)
@@ -83,7 +83,9 @@ def _in_whole_spans(x: Pointer, coding: Coding) -> Pointer:
     return padded
 
 
-def _round_span(source: Pointer, rows: list[tuple[Pointer, Pointer]], span: Expr, coding: Coding, lanes: int) -> None:
+def _round_span(
+    source: Pointer, rows: list[tuple[Pointer, Pointer]], span: Expr, coding: GroupedLevels, lanes: int
+) -> None:
     """A NaN or an infinity reaches the scale, and so the results."""
     values = [let(source.load(at, lanes)) for at in range(0, coding.span, lanes)]
     sizes = [as_type(value, "int32") & splat(tirx.const(0x7FFFFFFF, "int32"), lanes) for value in values]
@@ -102,6 +104,6 @@ def _round_span(source: Pointer, rows: list[tuple[Pointer, Pointer]], span: Expr
                 wide.astype(f"int8x{together * lanes}"), "int32"
             )
         factors[2 * span] = scale
-        factors[2 * span + 1] = across(reduce(operator.add, whole), operator.add) * splat(coding.zero or 1, 1)
+        factors[2 * span + 1] = across(reduce(operator.add, whole), operator.add) * splat(coding.zero_point or 1, 1)
         rest = [let((value - digit) * splat(_BASE, lanes)) for value, digit in zip(rest, whole, strict=True)]
         scale = let(scale * splat(1 / _BASE, 1))

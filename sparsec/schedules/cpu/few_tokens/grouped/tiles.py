@@ -7,9 +7,9 @@ from tvm import tirx
 
 from sparsec.formats.few_tokens.grouped import STREAMS, Grouped
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.widened import load_weights
 from sparsec.schedules.cpu.few_tokens.band import Band, band_routine
 from sparsec.schedules.cpu.few_tokens.grouped.digits import Digits
-from sparsec.schedules.cpu.narrow import load_weights
 from sparsec.schedules.tir import Expr, Index, Pointer, divide, let, loop, remainder
 
 _ROWS = 8  # digits of tokens that share the unpacking of a weight
@@ -47,7 +47,7 @@ def multiply_tiles(
 ) -> tirx.PrimFunc:
     """`x` and `columns` come from `round_inputs`. Unless there may be `many` tokens, they are taken one at a time."""
     coding, sums = format.coding, cpu.registers // 2
-    with band_routine(format.name.replace("-", "_"), dtypes, (coding, format.slab, cpu, many)) as (routine, band):
+    with band_routine(format.name, dtypes, (coding, format.slab, cpu, many)) as (routine, band):
         with loop(0, band.height, format.tile) as first:
             number = let(divide(band.first + first, format.tile))
 

@@ -64,8 +64,8 @@ def multiply_windows(tile: Tile) -> None:
                     let(entries & nibble),
                     as_type(as_type(entries, "uint16") >> _repeat(4, "uint16", width // 2), "int8"),
                 )
-                if coding.zero:
-                    zeros = _repeat(coding.zero, "int8", width)
+                if coding.zero_point:
+                    zeros = _repeat(coding.zero_point, "int8", width)
                 else:
                     own = arrays["zeros"].load(tile.place(span, stream) + part // 2, width // 2)
                     zeros = as_type(shuffle([own, own], [at // 2 for at in range(width)]), "int8")
