@@ -9,35 +9,26 @@ from typing import Any
 
 import tvm
 
-from sparsec import backend, progress
-from sparsec.errors import ModelError, SparsecError, SparsecWarning
+from sparsec import backend, description, progress
+from sparsec.errors import SparsecError, SparsecWarning
 from sparsec.frontend.models import Model, open_model
-from sparsec.frontend.onnx import source as onnx_file
-from sparsec.frontend.onnx.context import stated_limit
-from sparsec.frontend.onnx.dropped import dropped_products
-from sparsec.frontend.onnx.importer import import_model
-from sparsec.frontend.onnx.programs import General, general_programs
+from sparsec.frontend.onnx.programs import General
 from sparsec.frontend.onnx.source import Source
-from sparsec.frontend.relax import RelaxSource, import_relax
 from sparsec.hardware import Cpu, Gpu
 from sparsec.options import Options
 from sparsec.passes import pipeline
-from sparsec.passes.decoders.limit import context_limit
 from sparsec.passes.decoders.logits import last_logits
-from sparsec.passes.find_layers import plain_products
-from sparsec.passes.lower.padding import padding_of
+from sparsec.passes.find_layers import Findings
 from sparsec.passes.manager import blaming, run_passes, write_ir
 from sparsec.passes.select.sharing import share_with
-from sparsec.plan import LayerPlan, Origin
+from sparsec.plan import LayerPlan
 from sparsec.runtime import toolchain
-from sparsec.runtime.decoder import find_decoder
-from sparsec.runtime.manifest import Decoder, Layer, Padding, Port
+from sparsec.runtime.manifest import Decoder
 from sparsec.runtime.module import Module, why_not_runnable
 from sparsec.targets import Target, target_for
 from sparsec.tuner.search import tune_formats
 from sparsec.verify import Report
 from sparsec.verify import verify as verify_module
-from sparsec.verify.relax import verify_relax
 
 
 @dataclass(frozen=True)
@@ -50,6 +41,7 @@ class Plan:
     ir_module: tvm.IRModule
     layers: tuple[LayerPlan, ...]
     imported: tvm.IRModule  # before any pass
+    findings: Findings
 
     @property
     def device(self) -> Cpu | Gpu:
@@ -136,42 +128,24 @@ def plan(model: Model, options: Options, target: Target | Cpu | Gpu | None = Non
     source, target = open_model(model)[0], target if isinstance(target, Target) else target_for(options, target)
     progress.report("importing")
     with blaming("importing"):
-        imported = import_relax(source, options) if isinstance(source, RelaxSource) else import_model(source, options)
+        imported = source.imported(options)
     write_ir(imported, options.dump_ir, "0-imported")
-    passes = pipeline.planning_passes(options, target, [tune_formats(options, target)] if options.tune else [])
+    findings, tuning = Findings(), [tune_formats(options, target)] if options.tune else []
+    passes = pipeline.planning_passes(options, target, tuning, findings)
     planned = run_passes(imported, passes, "planning", _dump(options, target.device, "1-planning"))
-    return Plan(source, options, target, planned, tuple(pipeline.layer_plans(planned)), imported)
+    return Plan(source, options, target, planned, pipeline.layer_plans(planned), imported, findings)
 
 
 def build(*plans: Plan) -> Module:
     """One module, with a variant for each plan. They are of one model, the fastest processor first."""
     source, options = plans[0].source, plans[0].options
     with blaming("importing"):
-        general = General() if isinstance(source, RelaxSource) else general_programs(source, options, plans[0].imported)
-    inputs, outputs = backend.ports_of(plans[0].ir_module["main"])
-    fed: list[Port] = []
-    for program in general.programs:
-        taken, given = backend.ports_of(program["main"])
-        fed, outputs = taken[len(inputs) :], list(map(_covering, outputs, given))
-    inputs = [_named(port, declared) for port, declared in zip(inputs, source.inputs, strict=True)]
-    inputs = [replace(port, sparse=port.name in options.sparse_inputs) for port in inputs]
-    outputs = [_named(port, declared) for port, declared in zip(outputs, source.outputs, strict=True)]
-    decoder = _decoder(plans[0], inputs, outputs)
-    signature = backend.Signature(inputs, outputs, fed, general.defaults, general.refusals, source.metadata)
+        general = source.general_programs(options, plans[0].imported)
+    signature = description.signature_of(plans[0], general)
+    decoder = description.decoder_of(plans[0], signature)
     variants = (replace(_lower(planned, decoder), general=_lower_general(planned, general)) for planned in plans)
     with blaming("generating code"):
         return backend.build_variants(variants, signature, options.threads, options.weights, options.precision)
-
-
-def _decoder(planned: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> Decoder | None:
-    try:
-        decoder = find_decoder(inputs, outputs)
-    except ModelError:
-        return None
-    stated = stated_limit(planned.source, outputs[decoder.logits].shape[-1])
-    return replace(
-        decoder, limit=min(filter(None, [stated, context_limit(planned.ir_module, decoder.tokens)]), default=None)
-    )
 
 
 def _lower(planned: Plan, decoder: Decoder | None) -> backend.Lowered:
@@ -181,21 +155,11 @@ def _lower(planned: Plan, decoder: Decoder | None) -> backend.Lowered:
     return backend.Lowered(
         lowered,
         planned.target.generator,
-        _layer_table(planned),
+        description.layer_table(planned),
         _dump(options, device, "3-code"),
         decoder,
-        padding=_padding(planned),
+        padding=description.padding(planned),
     )
-
-
-def _padding(planned: Plan) -> Padding | None:
-    with blaming("looking for padding"):
-        padding = padding_of(planned.ir_module, planned.options.skip_padding)
-    if padding and padding.skipped and not planned.target.keep_tokens:
-        return Padding(
-            False, "a GPU skips it only with skip_padding=True (--skip-padding), as the host must wait for it"
-        )
-    return padding
 
 
 def _lower_general(usual: Plan, general: General) -> Iterator[tvm.IRModule]:
@@ -215,21 +179,11 @@ def _lower_general(usual: Plan, general: General) -> Iterator[tvm.IRModule]:
         yield lowered
 
 
-def _covering(port: Port, other: Port) -> Port:
-    """An output as either of two programs gives it."""
-    if len(port.shape) != len(other.shape):
-        return replace(port, shape=[None] * max(len(port.shape), len(other.shape)))
-    pairs = zip(port.shape, other.shape, strict=True)
-    return replace(port, shape=[None if isinstance(size, int) and size != second else size for size, second in pairs])
-
-
 def _verify(source: Source, module: Module, options: Options, inputs: Mapping[str, Any] | None) -> Report:
     if reason := why_not_runnable(module):
         message = f"{source.label} was not verified: {reason}. Run `sparsec verify` where the module can run"
         warnings.warn(message, SparsecWarning, stacklevel=4)
         return Report(skipped=reason)
-    if isinstance(source, RelaxSource):
-        return verify_relax(source, module, inputs, options)
 
     def rebuild(part: Source) -> Module:
         return build(plan(part, replace(options, arch=module.arch, tune=False, dump_ir=None)))
@@ -240,32 +194,3 @@ def _verify(source: Source, module: Module, options: Options, inputs: Mapping[st
 def _dump(options: Options, device: Cpu | Gpu, stage: str) -> Path | None:
     variant = device.arch if len(options.devices()) > 1 else ""
     return options.dump_ir and options.dump_ir / variant / stage
-
-
-def _named(port: Port, declared: onnx_file.Port) -> Port:
-    """The file's names for the port and its dynamic sizes, and the compiled model's fixed sizes."""
-    names = declared.shape if declared.shape is not None and len(declared.shape) == len(port.shape) else port.shape
-    shape = [size if isinstance(size, int) else name for size, name in zip(port.shape, names, strict=True)]
-    return replace(port, name=declared.name, shape=shape)
-
-
-def _layer_table(planned: Plan) -> list[Layer]:
-    """Every product with a constant weight, in the file's order, whether or not it has a kernel of its own."""
-    rows: list[tuple[Origin, str, tuple[str, ...], int, str]]
-    rows = [(layer.origin, layer.format, layer.fused, layer.bytes, layer.reason) for layer in planned.layers]
-    rows += [(origin, "dense", (), size, reason) for origin, size, reason in plain_products(planned.imported)]
-    dropped = dropped_products(planned.source, {origin.position for origin, *_ in rows})
-    rows += [(origin, "dense", (), 0, reason) for origin, reason in dropped]
-    return [
-        Layer(
-            origin.name,
-            origin.operator,
-            tuple(map(int, origin.shape)),
-            float(origin.sparsity),
-            format,
-            fused,
-            int(size),
-            reason,
-        )
-        for origin, format, fused, size, reason in sorted(rows, key=lambda row: row[0].position)
-    ]

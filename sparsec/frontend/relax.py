@@ -1,12 +1,16 @@
 """Take a Relax module as one of TVM's frontends gives it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.errors import ModelError
+from sparsec.frontend.onnx.programs import General
 from sparsec.frontend.onnx.signature import check_dtype, fixed_dimensions
 from sparsec.frontend.onnx.source import Port, Source
 from sparsec.options import Options
@@ -17,6 +21,42 @@ class RelaxSource(Source):
     """It has ports, but no ONNX nodes."""
 
     ir_module: tvm.IRModule  # `main` has its weights bound, and returns a tuple
+
+    reference = "TVM"
+
+    def imported(self, options: Options) -> tvm.IRModule:
+        """With what depends on no input folded, so that each weight is a constant."""
+        module = self.ir_module
+        if fixed := fixed_dimensions(self.inputs, options.input_shapes):
+            module = relax.transform.BindSymbolicVars(dict(fixed), "main")(module)
+        tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
+        for step in (relax.transform.ConvertToDataflow(min_size=1), *tidy, relax.transform.FoldConstant(), *tidy):
+            module = step(module)
+        return module
+
+    def general_programs(self, options: Options, usual: tvm.IRModule) -> General:
+        return General()
+
+    def own_session(self) -> "_Session":
+        return _Session(self)
+
+
+class _Session:
+    """TVM's own, unscheduled build of the program."""
+
+    def __init__(self, source: RelaxSource) -> None:
+        self._source, self._machine = source, relax.VirtualMachine(tvm.compile(source.ir_module, "llvm"), tvm.cpu())
+
+    def run(self, names: Sequence[str], feeds: Mapping[str, np.ndarray], options: Any) -> list[np.ndarray]:
+        """Gives every output. Once the options say to terminate, it stops before the next kernel."""
+
+        def check(*_: object) -> None:
+            if options.terminate:
+                raise TimeoutError
+
+        self._machine.set_instrument(check)
+        inputs = (tvm.runtime.tensor(feeds[port.name]) for port in self._source.inputs)
+        return [tensor.numpy() for tensor in self._machine["main"](*inputs)]
 
 
 def read_relax(module: tvm.IRModule) -> RelaxSource:
@@ -41,17 +81,6 @@ def read_relax(module: tvm.IRModule) -> RelaxSource:
     return RelaxSource(
         "the Relax module", (), {}, inputs, outputs, {}, b"", 0, ir_module=relax.transform.Normalize()(module)
     )
-
-
-def import_relax(source: RelaxSource, options: Options) -> tvm.IRModule:
-    """With what depends on no input folded, so that each weight is a constant."""
-    module = source.ir_module
-    if fixed := fixed_dimensions(source.inputs, options.input_shapes):
-        module = relax.transform.BindSymbolicVars(dict(fixed), "main")(module)
-    tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
-    for step in (relax.transform.ConvertToDataflow(min_size=1), *tidy, relax.transform.FoldConstant(), *tidy):
-        module = step(module)
-    return module
 
 
 def _with_weights(function: relax.Function) -> relax.Function:

@@ -1,8 +1,7 @@
 """Turn the products that have a constant weight into `ops.Linear` and `ops.Convolution`, whatever the frontend."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import tvm
@@ -11,7 +10,7 @@ from tvm import relax
 from sparsec import ir, ops
 from sparsec.ops.weights import StoredWeight
 from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.products import Product, product_at, products_of
+from sparsec.passes.products import Product, product_at
 from sparsec.passes.shapes import float_tensor, same_shape
 from sparsec.passes.stacks import unstack
 from sparsec.plan import Origin
@@ -20,27 +19,36 @@ from sparsec.sparsity.matrix import Matrix
 Shared = dict[object, tuple[np.ndarray, Matrix]]  # by the values' place in memory, which the array keeps taken
 
 
-def find_layers() -> tvm.transform.Pass:
+@dataclass
+class Findings:
+    """What the pass saw, for the layer table and `analyze`."""
+
+    module: tvm.IRModule | None = None  # as the pass left it, with each weight as the file has it
+    # The products that are left to the default kernels, each with its weight's bytes and the reason.
+    plain: list[tuple[Origin, int, str]] = field(default_factory=list)
+
+
+def find_layers(findings: Findings | None = None) -> tvm.transform.Pass:
     shared: Shared = {}
+    noted = findings or Findings()
 
     def rewrite(graph: Graph) -> None:
         unstack(graph)
         for var in graph:
-            if (product := product_at(graph, var)) and not product.refusal:
+            if (product := product_at(graph, var)) and product.refusal:
+                size = math.prod(product.shape) * np.dtype(ir.dtype_of(product.operand)).itemsize
+                noted.plain.append((_origin(product, _matrix_of(product, {})), size, product.refusal))
+            elif product:
                 graph.replace(var, _layer_call(graph, var, product, _matrix_of(product, shared)))
         for var in graph:
             if weight := graph.spec(var, StoredWeight):
                 graph.replace(var, _constant(weight, var))
 
-    return graph_pass("FindLayers", rewrite)
+    def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        noted.module = graph_pass("FindLayers", rewrite)(module)
+        return noted.module.clone()
 
-
-def plain_products(module: tvm.IRModule) -> Iterator[tuple[Origin, int, str]]:
-    """Those that `find_layers` leaves to the default kernels, each with its weight's bytes and the reason."""
-    for product in products_of(graph_pass("Unstack", unstack)(module)):
-        if product.refusal:
-            size = math.prod(product.shape) * np.dtype(ir.dtype_of(product.operand)).itemsize
-            yield _origin(product, _matrix_of(product, {})), size, product.refusal
+    return tvm.transform.module_pass(transform, opt_level=0, name="FindLayers")
 
 
 def _matrix_of(product: Product, shared: Shared) -> Matrix:

@@ -9,7 +9,7 @@ from tvm import relax
 from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.passes.find_layers import find_layers
+from sparsec.passes.find_layers import Findings, find_layers
 from sparsec.passes.fuse.attention import fuse_attention
 from sparsec.passes.fuse.epilogues import fuse_epilogues
 from sparsec.passes.fuse.siblings import merge_siblings
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def planning_passes(
-    options: Options, target: "Target", tuning: Sequence[tvm.transform.Pass] = ()
+    options: Options, target: "Target", tuning: Sequence[tvm.transform.Pass] = (), findings: Findings | None = None
 ) -> list[tvm.transform.Pass]:
     """After these, every layer has its plan. Fusion comes before detection, since it can change a weight."""
     fusions = [
@@ -48,7 +48,7 @@ def planning_passes(
         relax.transform.EliminateCommonSubexpr(),
     ]
     return [
-        find_layers(),
+        find_layers(findings),
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
         find_integer_layers(),

@@ -9,9 +9,9 @@ from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input, word_formats
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution
 from sparsec.methods.cpu.encoded import methods_in, weigh_precision
-from sparsec.methods.cpu.grouped import GroupedRows
+from sparsec.methods.cpu.grouped import GroupedRows, no_worse_than_dense
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
-from sparsec.methods.cpu.second_copy import shortlist
+from sparsec.methods.cpu.second_copy import for_any_count
 from sparsec.methods.cpu.tiled_convolution import TiledConvolution
 from sparsec.methods.method import Method
 from sparsec.options import Options
@@ -85,7 +85,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
         rules=tuple(partial(rule, cpu) for rule in rules),
         library=cpu_library(cpu),
         generator=CpuGenerator(cpu),
-        shortlist=lambda site, offers: weigh_precision(site, shortlist(site, offers)),
+        shortlist=lambda site, offers: weigh_precision(site, no_worse_than_dense(for_any_count(site, offers))),
         rewrites=(route_experts(),),
         layouts=(
             share_tied_tables(),

@@ -7,7 +7,6 @@ from typing import Any
 from sparsec import progress
 from sparsec.compiler import Plan, plan
 from sparsec.frontend.models import Model, open_model
-from sparsec.frontend.onnx.source import Source
 from sparsec.tools.analysis.advice import advise
 from sparsec.tools.analysis.commands import Commands
 from sparsec.tools.analysis.describe import describe
@@ -41,8 +40,9 @@ def analyze(
     source, inputs = open_model(model, inputs, options.input_shapes)
     check_outputs(source, report, csv)
     analysis = _described(plan(source, options), shapes_of(inputs or {}))
-    answers = tuple(answer(pattern, rule, source, options, analysis) for pattern, rule in questions)
-    analysis = _advised(replace(analysis, what_if=answers), source)
+    commands = Commands(source)
+    answers = tuple(answer(*question, source, commands.weights, options, analysis) for question in questions)
+    analysis = _advised(replace(analysis, what_if=answers), commands)
     if report:
         write_page(report, analysis)
     if csv:
@@ -51,7 +51,7 @@ def analyze(
 
 
 def analyze_plan(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None = None) -> Analysis:
-    return _advised(_described(planned, shapes), planned.source)
+    return _advised(_described(planned, shapes), Commands(planned.source))
 
 
 def _described(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None) -> Analysis:
@@ -60,5 +60,5 @@ def _described(planned: Plan, shapes: Mapping[str, tuple[int, ...]] | None) -> A
     return replace(describe(planned, shapes), next_token=predict_next_token(planned, shapes))
 
 
-def _advised(analysis: Analysis, source: Source) -> Analysis:
-    return replace(analysis, advice=advise(analysis, Commands(source)))
+def _advised(analysis: Analysis, commands: Commands) -> Analysis:
+    return replace(analysis, advice=advise(analysis, commands))

@@ -70,8 +70,8 @@ def verify(
                     del reference, runs, judge  # locating loads the model again
                     where = Locator(source, feeds, tolerances, rebuild).explain(name)
                     raise VerificationError(
-                        f"the output {name!r} differs from onnxruntime's: {difference.detail}, for inputs of shape "
-                        f"{_spell(shapes[-1])}. {where}".strip()
+                        f"the output {name!r} differs from {source.reference}'s: {difference.detail}, "
+                        f"for inputs of shape {_spell(shapes[-1])}. {where}".strip()
                     )
                 worst[name] = max(difference, worst.get(name, difference), key=lambda d: (d.compared > 0, d.error))
         if not judge.notes and not any(difference.compared for difference in worst.values()):

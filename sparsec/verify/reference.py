@@ -36,7 +36,7 @@ class Reference:
 
         After one run has taken more than `seconds`, no other is tried.
         """
-        self._seconds, self._gave_up = seconds, False
+        self._seconds, self._gave_up, self._runtime = seconds, False, source.reference
         _check_memory(source)
         source.release()
         self._names = list(dict.fromkeys([*(port.name for port in source.outputs), *probes]))
@@ -49,13 +49,13 @@ class Reference:
         for edited in (True, False) if _needs_edits(source) else (False,):
             try:
                 model, shared = _edited(source) if edited else (source.original, set())
-                self._session = _session(model, source, patch, optimised)
+                self._session = source.own_session() or _session(model, source, patch, optimised)
             except Exception as error:  # onnxruntime's errors have no common base
                 errors.append(error)
                 continue
             self.left_to_chance = draws.left_to_chance(source, shared)  # values whose random numbers are its own
             return
-        raise Unavailable(f"onnxruntime cannot load the model: {_brief(errors[-1])}") from errors[-1]
+        raise Unavailable(f"{self._runtime} cannot load the model: {_brief(errors[-1])}") from errors[-1]
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         try:
@@ -66,8 +66,8 @@ class Reference:
         except TimeoutError:
             self._gave_up = True
         except Exception as error:
-            raise Unavailable(f"onnxruntime cannot run the model: {_brief(error)}") from error
-        raise Unavailable(f"one run in onnxruntime takes more than {self._seconds:g} s")
+            raise Unavailable(f"{self._runtime} cannot run the model: {_brief(error)}") from error
+        raise Unavailable(f"one run in {self._runtime} takes more than {self._seconds:g} s")
 
 
 def _needs_edits(source: Source) -> bool:

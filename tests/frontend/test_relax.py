@@ -6,6 +6,7 @@ from tvm import relax, tirx
 
 import sparsec
 from sparsec.frontend import relax as frontend
+from sparsec.verify.reference import Reference, Unavailable
 
 RNG = np.random.default_rng(0)
 WEIGHT = RNG.standard_normal((96, 64), np.float32) * (RNG.random((96, 64)) < 0.1)
@@ -73,6 +74,19 @@ def test_weights_kept_as_parameters_are_bound_or_named():
 
 def test_verification_compares_with_tvm(monkeypatch):
     wrong = frontend.read_relax(module_of(lambda x: layer(relax.op.negative(x)), ("x", [3, 64])))
-    monkeypatch.setattr("sparsec.compiler.import_relax", lambda _, options: frontend.import_relax(wrong, options))
+    imported = frontend.RelaxSource.imported
+    monkeypatch.setattr(frontend.RelaxSource, "imported", lambda _, options: imported(wrong, options))
     with pytest.raises(sparsec.VerificationError, match="differs from TVM's"):
         sparsec.compile(module_of(layer, ("x", [3, 64])))
+
+
+def test_a_slow_reference_is_stopped_between_its_kernels():
+    def chain(x):
+        for _ in range(400):
+            x = relax.op.matmul(x, x)
+        return x
+
+    source = frontend.read_relax(module_of(chain, ("x", [512, 512])))
+    reference = Reference(source, seconds=0.05)  # all of it would take minutes
+    with pytest.raises(Unavailable, match="one run in TVM takes more than"):
+        reference.run({"x": np.zeros((512, 512), np.float32)})

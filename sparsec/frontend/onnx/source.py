@@ -3,13 +3,19 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 import onnx
 import scipy.sparse
 
 from sparsec.runtime.manifest import Metadata
+
+if TYPE_CHECKING:
+    import tvm
+
+    from sparsec.frontend.onnx.programs import General
+    from sparsec.options import Options
 
 Constant: TypeAlias = np.ndarray | scipy.sparse.coo_array
 
@@ -41,3 +47,19 @@ class Source:
     release: Callable[[], None] = lambda: None  # drops the mapped file from memory; the constants stay valid
     overridable: tuple[Port, ...] = ()  # the inputs whose initializer, among `constants`, is only a default
     metadata: Metadata = field(default_factory=Metadata)
+
+    reference: ClassVar[str] = "onnxruntime"  # what verification compares with
+
+    def imported(self, options: "Options") -> "tvm.IRModule":
+        from sparsec.frontend.onnx.importer import import_model  # here, since reading a file needs no TVM
+
+        return import_model(self, options)
+
+    def general_programs(self, options: "Options", usual: "tvm.IRModule") -> "General":
+        from sparsec.frontend.onnx.programs import general_programs
+
+        return general_programs(self, options, usual)
+
+    def own_session(self) -> Any:
+        """What runs it as an onnxruntime session would, if that cannot."""
+        return None

@@ -88,7 +88,8 @@ def _levels_of(site: Site) -> tuple[QuantisedMatrix, GroupedLevels]:
 
 def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:
     """Whoever quantised a model wants it small. So what is larger or slower than its dense form must be asked for."""
-    own = [offer for offer in offers if isinstance(offer.method, GroupedRows)]
+    if not (own := [offer for offer in offers if isinstance(offer.method, GroupedRows)]):
+        return offers
     dense = next(offer for offer in own if offer.is_dense)
     smallest = min(offer.bytes for offer in own if not offer.refusal)
 

@@ -8,23 +8,15 @@ from tvm import relax
 
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu.few_tokens import Call
-from sparsec.methods.cpu.grouped import no_worse_than_dense
 from sparsec.offers import Offer, SecondCopy
 from sparsec.ops import Linear
 from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.few_tokens.switch import RowStage, switch_kernel
-from sparsec.sparsity.quantised import QuantisedMatrix
 
 _FEW_TOKENS = 8
 _TOLERATED_LOSS = 1.1  # with the usual tokens, for the sake of one token
 _WORTH_A_COPY = 1.25
 _LEAD = 1.5  # over dense, with one token
-
-
-def shortlist(site: Site, offers: list[Offer]) -> list[Offer]:
-    if site.is_linear and site.single_calls:
-        offers = _for_any_count(site, offers)
-    return no_worse_than_dense(offers) if site.is_linear and isinstance(site.layer.weight, QuantisedMatrix) else offers
 
 
 def with_second_copies(
@@ -46,7 +38,9 @@ def with_second_copies(
     return switch_kernel(call[0], stages, parts[0][0].weight.shape, most, cpu), arguments
 
 
-def _for_any_count(site: Site, offers: list[Offer]) -> list[Offer]:
+def for_any_count(site: Site, offers: list[Offer]) -> list[Offer]:
+    if not (site.is_linear and site.single_calls):
+        return offers
     integer = [offer for offer in offers if offer.method.rounds_input]
     panels = [offer for offer in offers if offer.method.layout == "panels" and not offer.method.rounds_input]
     fastest = min(offer.seconds for offer in panels if not offer.refusal)

@@ -2,29 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
-from sparsec import backend, ir
+from sparsec import ir
 from sparsec.compiler import Plan
-from sparsec.errors import ModelError
+from sparsec.description import decoder_of, signature_of
+from sparsec.frontend.onnx.programs import General
 from sparsec.ops import Layer
 from sparsec.passes.graph import values_of
 from sparsec.passes.select.site import SINGLE_CALLS
-from sparsec.runtime.decoder import find_decoder
 from sparsec.tools.analysis.records import NextTokenAnalysis
 
 
 def predict_next_token(plan: Plan, shapes: Mapping[str, tuple[int, ...]]) -> NextTokenAnalysis | None:
     """None unless the model is a decoder."""
-    main, source, rates = plan.ir_module["main"], plan.source, plan.target.rates
-    inputs, outputs = (
-        [replace(port, name=own.name) for port, own in zip(ports, declared, strict=False)]
-        for ports, declared in zip(backend.ports_of(main), (source.inputs, source.outputs), strict=True)
-    )
-    try:
-        decoder = find_decoder(inputs, outputs)
-    except ModelError:
+    signature, rates = signature_of(plan, General()), plan.target.rates
+    if not (decoder := decoder_of(plan, signature)):
         return None
+    inputs, main = signature.inputs, plan.ir_module["main"]
     first = decoder.caches[0]
     context = shapes[inputs[decoder.tokens].name][1] + shapes[inputs[first.input].name][first.axis]
     cache_bytes = context * sum(

@@ -10,6 +10,7 @@ from sparsec.tools.analysis.describe import describe, ratio
 from sparsec.tools.analysis.records import Analysis, WhatIf
 from sparsec.tools.prune import prunable_weights, prune_layers
 from sparsec.tools.pruning.patterns import Rule, parse_rule
+from sparsec.tools.pruning.weights import Weight
 
 
 def parse_question(question: str) -> tuple[str, Rule]:
@@ -24,8 +25,8 @@ def parse_question(question: str) -> tuple[str, Rule]:
     return pattern or "unstructured", parse_rule(pattern or "unstructured", sparsity)
 
 
-def answer(pattern: str, rule: Rule, source: Source, options: Options, now: Analysis) -> WhatIf:
-    weights = prunable_weights(source)
+def answer(pattern: str, rule: Rule, source: Source, weights: list[Weight], options: Options, now: Analysis) -> WhatIf:
+    weights = weights or prunable_weights(source)  # which says why there are none
     skipped = {weight: weight.protection for weight in weights}
     tensors, _ = prune_layers(source, dict.fromkeys(weights) if all(skipped.values()) else skipped, rule, {})
     pruned = replace(source, constants={**source.constants, **tensors})

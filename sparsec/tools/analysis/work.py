@@ -11,7 +11,6 @@ from sparsec import ir
 from sparsec.compiler import Plan
 from sparsec.ops import Layer, Linear
 from sparsec.ops.loops import Loop
-from sparsec.passes.find_layers import find_layers
 from sparsec.sparsity.matrix import Matrix
 
 _READS_A_PART = ("take", "strided_slice", "dynamic_strided_slice", "gather_nd", "gather_elements")
@@ -35,7 +34,8 @@ class Work:
 def count_work(plan: Plan, shapes: Mapping[str, Sequence[int]]) -> Work:
     """Products and softmaxes are counted as imported, since planning may merge them into operators of its own."""
     rates = plan.target.rates
-    imported = _Sized(find_layers()(plan.imported)["main"], [shapes[port.name] for port in plan.source.inputs])
+    assert plan.findings.module
+    imported = _Sized(plan.findings.module["main"], [shapes[port.name] for port in plan.source.inputs])
     layers, flops, softmax_values = {}, 0, 0
     for call, repeats in imported.calls():
         name = ir.operator_name(call)

@@ -27,6 +27,7 @@ class Weight:
     feature_axis: int  # of that value
     groups: int = 1
     protection: str | None = None  # why it is left alone unless it is asked for
+    fixed: bool = False  # a formula gave it, and training did not
 
     def matrix(self, source: Source) -> np.ndarray:
         values = stored(source, self.view.tensor).astype(np.float32, copy=False)
@@ -63,8 +64,10 @@ def find_weights(source: Source) -> list[Weight]:
     for each in traced:
         if (tensor := each.view.tensor) not in unique:
             weight = _weight_of(each, source.nodes[each.position])
-            protection = fixed_kind(weight.matrix(source)) or reasons.get(tensor, weight.protection)
-            unique[tensor] = replace(weight, protection=protection)
+            kind = fixed_kind(weight.matrix(source))
+            unique[tensor] = replace(
+                weight, protection=kind or reasons.get(tensor, weight.protection), fixed=bool(kind)
+            )
     return list(unique.values())
 
 

@@ -76,6 +76,30 @@ def test_a_layer_is_exact_but_for_the_rounding_that_the_file_allows(format, bits
         assert_close(module.run(None, {"x": x})[0], (rounded(x, min(block, 128)) if level else x) @ weight.dense().T)
 
 
+@pytest.mark.parametrize(
+    ("format", "bits", "block"),
+    [("sell", 4, 32), ("bsr4x1", 4, 256), ("hyb", 4, 128), ("tiles2", 8, 16), ("ell", 8, 64)],
+)
+def test_the_tiled_formats_keep_grouped_levels_exactly(format, bits, block):
+    rng, name = np.random.default_rng(0), f"{format}-int{bits}"
+    weight = LowBits.random(rng, 99, 300, block, 0.7, bits, symmetric=False)
+    module = sparsec.compile(model_of(weight, 4, 70), format=name, threads=2, verify=False)
+    assert module.layers[0].format == name
+    assert module.layers[0].bytes < sparsec.analyze(model_of(weight, 4, 70), format=format).layers[0].bytes
+    x = rng.standard_normal((70, 300), np.float32)
+    assert_close(module.run(None, {"x": x})[0], x @ weight.dense().T)
+
+
+@pytest.mark.parametrize(
+    ("format", "precision", "why"),
+    [("csr-int4", 32, "no tiles"), ("csr-q15", 16, "no tiles"), ("ell-q7", 8, "keeps single weights")],
+)
+def test_a_pair_that_no_kernel_can_run_says_why(format, precision, why):
+    weight = LowBits.random(np.random.default_rng(0), 64, 256, 32, 0.7)
+    (layer,) = sparsec.analyze(model_of(weight, 4, 64), format=format, precision=precision).layers
+    assert layer.reason.startswith(f"{format} cannot hold it") and why in layer.reason
+
+
 def test_accuracy_level_4_gives_onnxruntimes_answer_and_not_that_of_fp32():
     rng = np.random.default_rng(1)
     weight, feed = LowBits.random(rng, 64, 256), {"x": rng.standard_normal((5, 256), np.float32)}

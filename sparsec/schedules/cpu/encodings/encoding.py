@@ -61,8 +61,8 @@ class Band:
 class Encoding(ABC):
     """What a stored weight means, how inputs are converted, and which instruction multiplies how many.
 
-    A converted input has as many bits as a weight. Where a word is narrower than a 32-bit lane, the lane has two tokens: one of
-    a vector's first half, and one of its second.
+    A converted input has as many bits as a weight. Where a word is narrower than a 32-bit lane, the lane has two
+    tokens: one of a vector's first half, and one of its second.
     """
 
     bits: ClassVar[int]  # the precision that allows it
