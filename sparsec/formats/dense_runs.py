@@ -44,9 +44,7 @@ class DenseRuns(Format):
     height: int
     tile: int
 
-    @property
-    def name(self) -> str:
-        return "dense"
+    family = "dense"
 
     @property
     def row_multiple(self) -> int:
