@@ -10,7 +10,9 @@ from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse
 from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution
 from sparsec.methods.cpu.encoded import methods_in, weigh_precision
 from sparsec.methods.cpu.grouped import GroupedRows, no_worse_than_dense
-from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution, lower_pool_of_levels
+from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution
+from sparsec.methods.cpu.integer_winograd import WinogradOfLevels
+from sparsec.methods.cpu.planes import lower_pool_of_levels
 from sparsec.methods.cpu.second_copy import for_any_count
 from sparsec.methods.cpu.tiled_convolution import TiledConvolution
 from sparsec.methods.method import Method
@@ -59,6 +61,7 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         sparse_input.DenseLookups(cpu),
         sparse_input.CscLookups(cpu),
         UnfoldedConvolution(cpu, methods_in(Levels(dot_for(cpu)), panel_methods(cpu))),
+        WinogradOfLevels(cpu),
         DepthwiseConvolution(cpu),
         TiledConvolution(cpu),
         *(TiledConvolution(cpu, encoding) for encoding in encodings_of(cpu) if encoding.word == Word(1, "int16")),

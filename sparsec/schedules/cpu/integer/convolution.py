@@ -18,6 +18,7 @@ from sparsec.schedules.cpu.panels import PANEL, width_of
 from sparsec.schedules.cpu.products import Multiply, product
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Pointer,
     ceil_div,
     divide,
@@ -48,6 +49,20 @@ class Finish:
     result: str
 
 
+def declare_planes(f: Function, finish: Finish) -> list[tuple[Pointer, Pointer]]:
+    """Each operand and then the result, with its grid. The result is a kernel's last argument."""
+    operands = [(f.pointer(f"operand{n}", kind), f.pointer(f"grid{n}")) for n, kind in enumerate(finish.operands)]
+    grid = f.pointer("result_grid")
+    return [*operands, (f.pointer("y", finish.result), grid)]
+
+
+def parts_for(panels: Expr, bands: Expr) -> Expr:
+    """Each part of a panel's bands fills the panel again, so there are several only where threads need them."""
+    threads = thread_count()
+    wanted = tirx.Select(threads > 1, ceil_div(_TASKS_TO_BALANCE * threads, panels), index(1))
+    return let(smaller(smaller(wanted, threads), bands))
+
+
 @cache
 def convolution_kernel(
     multiply: Multiply, format: Encoded, dtypes: tuple[str, ...], finish: Finish, cpu: Cpu, widths: tuple[int, ...]
@@ -64,16 +79,13 @@ def convolution_kernel(
         batch, planes, pitch, width, pixels, lines, outputs, bands, tallest = map(f.integer, names)
         x, grid, sources = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("sources", "int32")
         table, packed, constants = f.pointer("table", "int64"), f.pointer("packed", "uint8"), f.pointer("constants")
-        operands = [(f.pointer(f"operand{n}", kind), f.pointer(f"grid{n}")) for n, kind in enumerate(finish.operands)]
-        result_grid, y = f.pointer("result_grid"), f.pointer("y", finish.result)
+        planes_of = declare_planes(f, finish)
 
         offsets = scratch(lines, "int64")
         with loop(lines) as line:
             offsets[line] = index(sources[2 * line]) * pitch + index(sources[2 * line + 1]) * width
-        panels, threads, out_pitch = let(ceil_div(pixels, PANEL)), thread_count(), let(pitch_of(pixels))
-        # Each part of a panel's bands gathers the panel again, so there are several only where threads need them.
-        wanted = tirx.Select(threads > 1, ceil_div(_TASKS_TO_BALANCE * threads, batch * panels), index(1))
-        parts = let(smaller(smaller(wanted, threads), bands))
+        panels, out_pitch = let(ceil_div(pixels, PANEL)), let(pitch_of(pixels))
+        parts = parts_for(batch * panels, bands)
         with parallel(batch * panels * parts) as task:
             part, place = let(remainder(task, parts)), let(divide(task, parts))
             image, first = let(divide(place, panels)), let(remainder(place, panels) * PANEL)
@@ -86,9 +98,9 @@ def convolution_kernel(
                 weights = [packed + entry[2 + number] for number in range(arrays)]
                 invoke(routine, panel, sums, rows, lines, held, held, weights[0], grid, *weights[1:])
                 at = let((image * outputs + row) * out_pitch + first)
-                placed = [pointer for plane, own in (*operands, (y, result_grid)) for pointer in (plane + at, own)]
+                placed = [pointer for plane, own in planes_of for pointer in (plane + at, own)]
                 sizes = (rows, held, outputs, out_pitch)
-                invoke(_finish_routine(finish, dot), *sizes, sums, grid, weights[0], constants + row, *placed)
+                invoke(finish_routine(finish, dot), *sizes, sums, grid, weights[0], constants + row, *placed)
     return f.built
 
 
@@ -115,7 +127,7 @@ def _gather_routine(gathered: bool, dot: Dot) -> tirx.PrimFunc:
 
 
 @cache
-def _finish_routine(finish: Finish, dot: Dot) -> tirx.PrimFunc:
+def finish_routine(finish: Finish, dot: Dot) -> tirx.PrimFunc:
     lanes = dot.lanes
     with function("finish_planes", (finish, dot)) as f:
         rows, held, features, pitch = map(f.integer, ("rows", "held", "features", "pitch"))
