@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -120,3 +122,30 @@ def test_a_sparse_stack_that_is_no_mixture(shape):
     g = Graph()
     model = g.model(g.op("MatMul", g.input("x", shape), stack(g, FEATURES, HIDDEN)))
     assert len(assert_matches_onnxruntime(model, {"x": g.random(*shape)}).layers) == EXPERTS
+
+
+def gated_inputs(g, x, sparsity, shift=None):
+    """As transformers exports Llama 4."""
+    logits = g.linear(x, FEATURES, EXPERTS, 0, name="router")
+    values, chosen = g.op("TopK", logits, [1], outputs=2)
+    gates = g.op("Sigmoid", g.op("ScatterElements", g.op("Sub", logits, np.inf), chosen, values, axis=1))
+    rows = g.op("Mul", g.op("Tile", x, [EXPERTS, 1]), g.op("Reshape", g.op("Transpose", gates), [-1, 1]))
+    rows = g.op("Reshape", rows, [EXPERTS, -1, FEATURES])
+    hidden = swiglu(g, g.op("MatMul", rows, stack(g, FEATURES, 2 * HIDDEN, sparsity), name="up"))
+    results = g.op("MatMul", shift(g, hidden) if shift else hidden, stack(g, HIDDEN, FEATURES, sparsity), name="down")
+    results = g.op("Reshape", g.op("Reshape", results, [-1, FEATURES]), [EXPERTS, -1, FEATURES])
+    return g.op("ReduceSum", results, [0], keepdims=0)
+
+
+@pytest.mark.parametrize(("tokens", "sparsity"), [("tokens", 0.9), (1, 0)])
+def test_experts_whose_inputs_are_gated_are_routed(tokens, sparsity):
+    one, *others = feeds(1, 70) if tokens != 1 else feeds(1)
+    module = assert_matches_onnxruntime(mixture(gated_inputs, tokens, sparsity), one, *others)
+    ran = [name.partition("/")[0] for kernel in module.time_kernels(one) for name in kernel.layers]
+    assert sorted(ran) == ["down", "router", "up"]
+
+
+@pytest.mark.parametrize("shift", [lambda g, x: g.op("Add", x, g.random(HIDDEN)), lambda g, x: g.op("Sigmoid", x)])
+def test_an_expert_that_answers_zeros_runs_on_every_token(shift):
+    module = assert_matches_onnxruntime(mixture(partial(gated_inputs, shift=shift), 5), *feeds(5))
+    assert not any("routed" in layer.reason for layer in module.layers if "down" in layer.name)

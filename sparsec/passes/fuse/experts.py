@@ -14,8 +14,9 @@ import tvm
 from tvm import relax, tirx
 
 from sparsec import ir
-from sparsec.ops import Chain, Layer, Linear
+from sparsec.ops import Chain, Linear
 from sparsec.ops.weights import ROUTED
+from sparsec.passes.gates import selects
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.lower.kernel_calls import kernel_call
 from sparsec.passes.shapes import (
@@ -30,10 +31,6 @@ from sparsec.passes.shapes import (
 )
 from sparsec.passes.tokenwise import ELEMENTWISE, axes_of, rebuilt, tensors_of
 from sparsec.schedules.cpu.few_tokens import routing
-
-# A router that gives exact zeros has one of these between its layer and its gates.
-_SELECTIONS = {"topk", "argsort", "sort", "argmax", "where", "one_hot", "scatter_elements", "scatter_nd", "nn.relu"}
-_SELECTIONS |= {"equal", "greater", "greater_equal", "less", "less_equal"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ def _gate_before_stacking(graph: Graph, var: Var) -> None:
         parts = list(listed.fields) if isinstance(listed, relax.Tuple) else []
         of_experts = all(graph.spec(ungrouped(graph, part), Linear) and ir.shape_of(part)[axis] == 1 for part in parts)
         fits = axis < stacked.ty.ndim - 1 and same_shape(ir.shape_of(gates)[:-1], ir.shape_of(stacked)[:-1])
-        if parts and of_experts and fits and _selects(graph, gates):
+        if parts and of_experts and fits and selects(graph, gates):
             own = (graph.emit(relax.op.take(gates, ir.constant(np.array([at])), axis), var) for at in range(len(parts)))
             gated = [graph.emit(relax.op.multiply(part, gate), var) for part, gate in zip(parts, own, strict=True)]
             graph.replace(var, relax.op.concat(gated, axis))
@@ -82,7 +79,7 @@ def _find_expert(graph: Graph, var: Var, order: Sequence[Var]) -> _Expert | None
         return None
     for result, gate in permutations(graph.arguments(var)):
         is_gate = features_of(gate) == 1 and same_shape([tokens_of(gate)], [tokens_of(var)])
-        if not is_gate or not same_shape(ir.shape_of(result), ir.shape_of(var)) or not _selects(graph, gate):
+        if not is_gate or not same_shape(ir.shape_of(result), ir.shape_of(var)) or not selects(graph, gate):
             continue
         steps: dict[Var, None] = {}
         for step in order[: order.index(var)][::-1]:
@@ -100,20 +97,6 @@ def _whole(graph: Graph, tensor: relax.Expr) -> relax.Expr:
     tensor = ungrouped(graph, tensor)
     is_part = graph.operator(tensor) == "take" and ir.array_of(graph.arguments(tensor)[1]) is not None
     return graph.arguments(tensor)[0] if is_part else tensor
-
-
-def _selects(graph: Graph, gate: relax.Expr) -> bool:
-    seen, pending = set(), [gate]
-    while pending:
-        var = pending.pop()
-        value, layer = graph.value(var), graph.spec(var, Layer)
-        if var in seen or value is None or layer:
-            continue
-        if graph.operator(var) in _SELECTIONS:
-            return True
-        seen.add(var)
-        pending.extend(relax.analysis.free_vars(value))
-    return False
 
 
 def _is_tokenwise(graph: Graph, var: Var) -> bool:

@@ -1,5 +1,6 @@
 """Give each matrix of a stacked weight a product of its own, which can then be a layer like any other."""
 
+from sparsec.passes.gates import gate_results
 from sparsec.passes.graph import Graph
 from sparsec.passes.products import product_at
 from sparsec.passes.stacks.batched import BatchedCut
@@ -7,6 +8,7 @@ from sparsec.passes.stacks.gathered import GatheredCut
 
 
 def unstack(graph: Graph) -> None:
+    gate_results(graph)
     order = list(graph)
     products = {var: found for var in order if (found := product_at(graph, var)) and found.can_be_unstacked}
     while products:

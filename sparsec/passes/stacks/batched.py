@@ -9,10 +9,11 @@ from tvm.relax import op
 
 from sparsec import ir
 from sparsec.ir import Size
+from sparsec.passes.gates import rows_and_gate
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.products import Product
-from sparsec.passes.shapes import same_shape
-from sparsec.passes.stacks.cut import Cut, Members
+from sparsec.passes.shapes import features_of, same_shape, same_size
+from sparsec.passes.stacks.cut import Cut, Members, unviewed
 from sparsec.passes.tokenwise import Tokens, axes_of, shape_of
 from sparsec.sparsity.matrix import Matrix
 
@@ -52,9 +53,14 @@ class BatchedCut(Cut):
     def part_of(self, tensor: relax.Expr, axis: int, expert: int) -> relax.Expr:
         if (values := ir.array_of(tensor)) is not None:
             return ir.constant(values.take([expert], axis))
-        if self.graph.operator(tensor) == "broadcast_to":
-            source, shape = self.graph.arguments(tensor)[0], shape_of(tensor)
-            shape[axis] = 1
+        whole, origin = shape_of(tensor), unviewed(self.graph, tensor)
+        shape = [1 if at == axis else size for at, size in enumerate(whole)]
+        if axis == 0 and same_size(features_of(origin) or 0, whole[-1]) and (pair := rows_and_gate(self.graph, origin)):
+            if same_shape(shape_of(pair[0]), shape_of(origin)):  # gated copies of the tokens, which need not be made
+                factors = (self.reshape(x, [*whole[:-1], shape_of(x)[-1]]) for x in pair)
+                return self.emit(op.multiply(*(self.part_of(x, axis, expert) for x in factors)))
+        if self.graph.operator(origin) == "broadcast_to" and same_shape(shape_of(origin), whole):
+            source = self.graph.arguments(origin)[0]
             if same_shape(([1] * len(shape) + shape_of(source))[-len(shape) :], shape):
                 return self.reshape(source, shape)
         if (key := (tensor, axis, expert)) not in self._parts:

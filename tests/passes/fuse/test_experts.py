@@ -67,6 +67,17 @@ def test_results_that_are_stacked_before_they_meet_their_gates():
     assert experts_run(assert_matches_onnxruntime(model, one, many), one) == 2
 
 
+def test_separate_experts_whose_inputs_are_gated():
+    g = Graph()
+    x = total = g.input("x", ["tokens", FEATURES])
+    gates = top_gates(g, g.linear(x, FEATURES, EXPERTS, 0), 2)
+    for number in range(EXPERTS):
+        hidden = g.linear(g.op("Mul", x, g.op("Gather", gates, [number], axis=1)), FEATURES, HIDDEN, bias=False)
+        total = g.op("Add", total, g.linear(g.op("Gelu", hidden), HIDDEN, FEATURES, name=f"down{number}", bias=False))
+    one, many = feeds((1,), (20,))
+    assert experts_run(assert_matches_onnxruntime(g.model(total), one, many), one) == 2
+
+
 def test_a_soft_mixture_is_left_alone():
     module = assert_matches_onnxruntime(mixture([3], soft_gates), *feeds((3,)))
     assert not any(ROUTED in layer.reason for layer in module.layers)
