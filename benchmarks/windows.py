@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 import sparsec
 
 DENSE_TARGET, SPARSE_TARGET = 0.9, 1.5
+_DOUBLING = {"strides": [2, 2], "pads": [1] * 4}
 
 
 def single(operator: str, image: tuple[int, ...], weight: np.ndarray | None, **attributes: Any) -> onnx.ModelProto:
@@ -46,8 +47,12 @@ def cases() -> Iterator[tuple[str, tuple[int, ...], onnx.ModelProto, float]]:
         ("transposed 4×4", "ConvTranspose", (1, 128, 32, 32), (128, 64, 4, 4), {"strides": [2, 2], "pads": [1] * 4}),
         ("transposed 2×2", "ConvTranspose", (1, 128, 64, 64), (128, 64, 2, 2), {"strides": [2, 2]}),
         ("transposed 16 by 8", "ConvTranspose", (1, 256, 400), (256, 128, 16), {"strides": [8], "pads": [4, 4]}),
+        ("transposed, 4 groups", "ConvTranspose", (1, 128, 32, 32), (128, 32, 4, 4), {"group": 4, **_DOUBLING}),
+        ("transposed depthwise", "ConvTranspose", (1, 64, 32, 32), (64, 1, 4, 4), {"group": 64, **_DOUBLING}),
+        ("transposed 64×64 by 32", "ConvTranspose", (1, 21, 8, 8), (21, 21, 64, 64), {"strides": [32, 32]}),
+        ("transposed 1024 by 256", "ConvTranspose", (1, 128, 200), (128, 1, 1024), {"strides": [256]}),
     ):
-        for zeros in (0.0,) if "group" in attributes else (0.0, 0.9):
+        for zeros in (0.0, 0.9):
             weight = rng.standard_normal(shape, np.float32) * (rng.random(shape) >= zeros)
             model = single(operator, image, weight, **attributes)
             yield f"{name}, {zeros:.0%} zeros", image, model, SPARSE_TARGET if zeros else DENSE_TARGET

@@ -7,7 +7,7 @@ from sparsec.costs.cost_model import prices
 from sparsec.formats.words import Word
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu import few_tokens, panel_formats, panels, pools, sparse_input, word_formats
-from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution
+from sparsec.methods.cpu.convolution import DepthwiseConvolution, DirectConvolution, SparseDepthwiseConvolution
 from sparsec.methods.cpu.encoded import methods_in, weigh_precision
 from sparsec.methods.cpu.grouped import GroupedRows, no_worse_than_dense
 from sparsec.methods.cpu.integer_convolution import UnfoldedConvolution
@@ -63,6 +63,7 @@ def cpu_methods(cpu: Cpu) -> tuple[Method, ...]:
         UnfoldedConvolution(cpu, methods_in(Levels(dot_for(cpu)), panel_methods(cpu))),
         WinogradOfLevels(cpu),
         DepthwiseConvolution(cpu),
+        SparseDepthwiseConvolution(cpu),
         TiledConvolution(cpu),
         *(TiledConvolution(cpu, encoding) for encoding in encodings_of(cpu) if encoding.word == Word(1, "int16")),
         DirectConvolution(cpu),

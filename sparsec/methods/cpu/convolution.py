@@ -11,6 +11,7 @@ from sparsec import ir
 from sparsec.costs import convolution as costs
 from sparsec.epilogues.sequence import Steps
 from sparsec.formats.convolution.direct import Depthwise, Direct
+from sparsec.formats.csr import Csr
 from sparsec.hardware import Cpu
 from sparsec.ir import Size
 from sparsec.methods.cpu.integer_convolution import multiplies_integers
@@ -24,9 +25,12 @@ from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.lower.operators import Lowering
 from sparsec.passes.select.site import Site
 from sparsec.schedules.cpu.convolution.direct import direct_kernel
+from sparsec.schedules.cpu.convolution.sparse_stencil import block_rows, sparse_stencil_kernel
 from sparsec.schedules.cpu.convolution.stencil import Stencil, can_slide, stencil_kernel
 
 Call: TypeAlias = tuple[tirx.PrimFunc, list[relax.Expr | Size]]
+
+_TAP_PRICE, _PIXEL_PRICE = 0.8, 7  # of the sparse stencil, in taps of the dense one
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,25 @@ class DepthwiseConvolution(OnImages):
         layers, depth = (None, ()) if geometry.is_planar else (geometry.layers, geometry.depth)
         stencil = Stencil.fitted("depthwise", geometry.window, geometry.usual_output, self.cpu.lanes, layers)
         return stencil_kernel(stencil, steps), [*geometry.sizes, *depth, x, ir.constant(format.pack(layer.weight)[0])]
+
+
+class SparseDepthwiseConvolution(OnImages):
+    def takes(self, site: Site) -> bool:
+        if not super().takes(site) or not is_stencil(site):
+            return False
+        return geometry_of(site).is_planar and geometry_of(site).window.strides[1] == 1
+
+    def offers(self, site: Site) -> list[Offer]:
+        work = _TAP_PRICE * site.pattern.nonzeros + _PIXEL_PRICE * site.pattern.rows
+        seconds = self._dense_seconds(site) * work / site.layer.weight.size
+        return [Offer(self, Csr(), seconds, Csr().bytes(site.pattern))]
+
+    def call(self, layer: Convolution, format: Any, x: relax.Expr, y: Var, steps: Steps, options: Options) -> Call:
+        geometry = convolution_geometry(layer, x, y)
+        height, width = geometry.usual_output
+        lanes = min(self.cpu.lanes, 8) if width <= 8 else self.cpu.lanes
+        kernel = sparse_stencil_kernel(geometry.window, block_rows(height), lanes, steps)
+        return kernel, [*geometry.sizes, x, *map(ir.constant, format.pack(layer.weight))]
 
 
 class DirectConvolution(OnImages):

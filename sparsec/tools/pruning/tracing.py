@@ -121,7 +121,8 @@ def _view_of(product: Product, blanks: Mapping[str, np.ndarray]) -> View | None:
     if name is None:
         return None
     blank = blanks[name]
-    inner = [*range(2, values.ndim), 1] if product.convolve else [values.ndim - 1]  # blocks run along the channels
+    has_window = product.convolve and values.shape == product.shape  # a transposed convolution's groups are a stack
+    inner = [*range(2, values.ndim), 1] if has_window else [values.ndim - 1]  # blocks run along the channels
     if (values.shape, values.strides) == (blank.shape, blank.strides):
         return View(name, (*range(values.ndim - len(inner)), *inner), output_axes=values.ndim - len(inner))
     spans = [(values.strides[axis], values.strides[axis] * values.shape[axis]) for axis in inner]

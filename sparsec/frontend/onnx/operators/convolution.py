@@ -91,9 +91,21 @@ def conv_transpose(node: Node) -> Value:
 
     kernel = graph.reshape(node.value(1), [groups, channels // groups, outputs * product(window)])
     pixels = graph.reshape(node.value(0), [batch, groups, channels // groups, product(image)])
-    columns = multiply(node, graph.transpose(kernel, [0, 2, 1]), pixels, inputs=(1, 0))
+    columns = _by_groups(node, graph.transpose(kernel, [0, 2, 1]), pixels)
     columns = graph.reshape(columns, [batch, groups * outputs, *window, *image])
     return with_bias(node, _sum_windows(graph, columns, size, strides, dilations, before))
+
+
+def _by_groups(node: Node, kernel: Value, pixels: Value) -> Value:
+    """[groups, outputs, inputs] times [batch, groups, inputs, pixels]. Several groups are one layer, as a 1×1 Conv."""
+    graph = node.graph
+    (batch, groups, inputs, count), outputs = graph.shape(pixels), graph.shape(kernel)[1]
+    if groups == 1 or not weights.is_weight(kernel) or {dtype_of(kernel), dtype_of(pixels)} != {"float32"}:
+        return multiply(node, kernel, pixels, inputs=(1, 0))
+    image = graph.tensor(graph.reshape(pixels, [batch, groups * inputs, count]))
+    weight = weights.stored(node, 1, kernel, shape=(groups * outputs, inputs, 1))
+    kind = relax.TensorType([expression(size) for size in graph.settle([batch, groups * outputs, count])], "float32")
+    return graph.emit(ir.call(Convolve((1,), (1,), int(groups), (0, 0)), [image, weight], kind))
 
 
 @operator("Col2Im")

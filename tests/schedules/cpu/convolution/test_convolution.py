@@ -42,9 +42,9 @@ def windows(draw, ranks=(1, 2, 2, 2), pads=3):
     return {"kernel_shape": size, "strides": strides, "dilations": dilations, "pads": edges}, images
 
 
-def compare(g, y, channels, images, lanes, reformat=None):
+def compare(g, y, channels, images, lanes, reformat=None, **options):
     model = g.model(y)
-    planned = compiler.plan(model, Options(threads=2, verify=False), cpu_with(lanes))
+    planned = compiler.plan(model, Options(threads=2, verify=False, **options), cpu_with(lanes))
 
     def rewrite(graph):
         for var in graph:
@@ -211,12 +211,40 @@ def test_transposed_convolutions(case, lanes, groups):
         ("Conv", (64, 20, 20), (32, 64, 3, 3), {"pads": [24] * 4, "dilations": [24, 24]}),
         ("Conv", (1, 140, 140), (8, 1, 130, 130), {}),
         ("ConvTranspose", (64, 9, 9), (64, 8, 4, 4), {"strides": [2, 2]}),
+        ("ConvTranspose", (128, 9, 9), (128, 8, 4, 4), {"strides": [2, 2], "group": 2}),
     ],
 )
 def test_every_kind_of_window_makes_a_sparse_layer(operator, image, shape, attributes):
     g = Graph()
     model = g.model(g.op(operator, g.input("x", [1, *image]), filters(g, *shape), **attributes))
     assert assert_matches_onnxruntime(model, {"x": g.random(1, *image)}).layers[0].format == "csf"
+
+
+@quick(8)
+@given(windows(), LANES, st.integers(1, 2))
+def test_depthwise_convolutions_that_skip_their_zeros(case, lanes, multiplier):
+    attributes, images = case
+    g, attributes = Graph(), attributes | {"strides": [*attributes["strides"][:-1], 1]}
+    weight = filters(g, 5 * multiplier, 1, *attributes["kernel_shape"], sparsity=0.6)
+    weight[0], weight[1] = 0, 0.1
+    y = with_epilogue(g, dynamic_input(g, 5, images), weight, group=5, **attributes)
+    module = compare(g, y, 5, images, lanes, format="csr")
+    assert "sparse_depthwise_convolution" in kernels(module, {"x": g.random(1, 5, *images[0])})
+
+
+@pytest.mark.parametrize(("side", "sparsity", "format"), [(7, 0.9, "csr"), (7, 0, "dense"), (3, 0.5, "dense")])
+def test_a_depthwise_layer_is_sparse_where_that_pays(side, sparsity, format):
+    g = Graph()
+    weight = filters(g, 32, 1, side, side, sparsity=sparsity)
+    model = g.model(g.op("Conv", g.input("x", [2, 32, 7, 7]), weight, group=32, pads=[side // 2] * 4))
+    assert assert_matches_onnxruntime(model, {"x": g.random(2, 32, 7, 7)}).layers[0].format == format
+
+
+def test_prune_finds_the_weight_of_a_grouped_transposed_convolution(tmp_path):
+    g = Graph()
+    model = g.model(g.op("ConvTranspose", g.input("x", [1, 16, 5, 5]), g.random(16, 3, 4, 4), group=2))
+    sparsec.prune(model, tmp_path / "pruned.onnx", sparsity=0.75, include="*")
+    assert [layer.sparsity for layer in sparsec.compile(tmp_path / "pruned.onnx").layers] == [0.75]
 
 
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(40, 20, 1), (70, 3, 2)])
