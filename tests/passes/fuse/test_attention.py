@@ -316,3 +316,13 @@ def test_any_ranks_and_broadcasts(data):
     model = g.model(g.op("MatMul", g.op("Softmax", g.op("Add", g.op("MatMul", q, k), mask), axis=-1), v))
     assert len(fused(model)) == 1
     assert_matches_onnxruntime(model, {name: np.asarray(normal(*shape)) for name, shape in shapes.items()})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_result_that_is_reshaped_by_sizes_which_are_equal_only_when_running():
+    """As in the general program of Whisper's decoder, where each input has a batch of its own."""
+    g = Graph()
+    context = attend(g, *projected(g))
+    shape = g.op("Concat", g.op("Shape", g.input("other", ["c"])), [-1], g.op("Shape", context, start=2), axis=0)
+    model = finish(g, g.op("Reshape", context, shape))
+    assert_matches_onnxruntime(model, *tokens((2, 3), (3, 1), other=lambda b, _: normal(b)))

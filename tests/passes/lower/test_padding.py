@@ -198,3 +198,18 @@ def test_verification_does_not_excuse_zeros_for_real_tokens(tmp_path, monkeypatc
     monkeypatch.setattr(sparsec.Module, "run", losing_a_token)
     with pytest.raises(sparsec.VerificationError, match="does not mark as padding"):
         verify(read_model(model), module, batch(12))
+
+
+def test_a_mask_that_the_file_reduces_to_lengths_hides_the_last_tokens():
+    """As onnxruntime's optimiser can write it. Left padding and holes then mean the same as right padding."""
+    g, fused = Graph(), {"domain": "com.microsoft"}
+    ids, mask = (g.input(name, SHAPE, "int32") for name in ("ids", "mask"))
+    tables = g.random(50, FEATURES), g.random(99, FEATURES), "", *g.random(2, FEATURES)
+    x, lengths = g.op("EmbedLayerNormalization", ids, "", *tables, mask, outputs=2, **fused)
+    weights = g.weight(FEATURES, 3 * FEATURES, 0.5), g.random(3 * FEATURES)
+    model = g.model(g.op("Attention", x, *weights, lengths, num_heads=HEADS, mask_filter_value=LOWEST, **fused))
+    feed = {name: array.astype(np.int32) for name, array in batch(33).items()}
+    assert_matches_onnxruntime(model, feed)
+    counted = np.arange(33) < feed["mask"].sum(1, keepdims=True)
+    (got,), (right,) = sparsec.compile(model, skip_padding=True).run(None, feed), onnxruntime_outputs(model, feed)
+    np.testing.assert_allclose(got, right * counted[..., None], atol=1e-4)
