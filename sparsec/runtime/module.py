@@ -189,7 +189,7 @@ class Module:
                 array = tensors.as_input(port, values[position])
                 shape = array.shape
             values[position] = array
-            request += (array.ctypes.data, ON_HOST, *shape)
+            request += (tensors.address(array), ON_HOST, *shape)
         reply = library.run(request, marks, last if self._variant.decoder else None, overrides)
         del fed  # alive until here
         outputs: list[Any] = []
@@ -218,7 +218,7 @@ class Module:
         words: list[int] = []
         for port in ports:
             array = fed.get(port.name)
-            words += [0] * (2 + len(port.shape)) if array is None else (array.ctypes.data, ON_HOST, *array.shape)
+            words += [0] * (2 + len(port.shape)) if array is None else (tensors.address(array), ON_HOST, *array.shape)
         return list(fed.values()), words
 
     def _wrong_names(self, feed: object) -> InputError:

@@ -1,5 +1,6 @@
 """Turn what a caller passes into arrays that kernels can read."""
 
+import ctypes
 import difflib
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -32,6 +33,11 @@ def as_input(port: Port, value: object) -> np.ndarray:
         raise wrong_rank(port, array.shape)
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def address(array: np.ndarray) -> int:
+    """What numpy's C API calls PyArray_DATA. `array.ctypes.data` would be a tenth of a small model's call."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def wrong_rank(port: Port, shape: Sequence[int]) -> InputError:

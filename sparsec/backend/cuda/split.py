@@ -41,6 +41,11 @@ class Splitter:
         if isinstance(statement, tirx.IfThenElse):
             otherwise = None if statement.else_case is None else self._visit(statement.else_case)
             return tirx.IfThenElse(statement.condition, self._visit(statement.then_case), otherwise)
+        if isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.SERIAL:
+            body = self._visit(statement.body)
+            return tirx.For(
+                statement.loop_var, statement.min, statement.extent, statement.kind, body, step=statement.step
+            )
         if isinstance(statement, tirx.AttrStmt):
             if statement.attr_key == "thread_extent":
                 return self._launch(statement)

@@ -4,27 +4,39 @@ import functools
 from operator import add
 
 import numpy as np
-from tvm import te, tirx
+from tvm import relax, te, tirx
 
+from sparsec import ir
 from sparsec.frontend.onnx import control
 from sparsec.frontend.onnx.graph import Graph, select_entry
 from sparsec.frontend.onnx.operators.creation import count_up
-from sparsec.frontend.onnx.operators.slicing import flip, join, padded, part
+from sparsec.frontend.onnx.operators.slicing import flip, join, padded, part, row_of
 from sparsec.frontend.onnx.sizes import choose, expression, most
 from sparsec.frontend.onnx.terms import Term
-from sparsec.frontend.onnx.values import Value, dtype_of
+from sparsec.frontend.onnx.values import dtype_of
 from sparsec.ir import Size
+from sparsec.ops.algebra import Butterflies
 
 _LARGEST_RADIX = 64  # a length with a larger prime factor goes through a convolution
 _LARGEST_UNROLLED = 5
+_ROOT_BLOCK = 32
 _POWERS = [2**exponent for exponent in range(33)]
 
 
 def transform(signal: Term, sign: int) -> Term:
     """Each column's sums of x[t] exp(sign 2 pi i k t / length)."""
     length = signal.shape[1]
-    radices = _radices(length) if isinstance(length, int) else None
-    return _by_convolution(signal, sign) if radices is None else _in_stages(signal, sign, radices)
+    if isinstance(length, int):
+        radices = _radices(length)
+        return _by_convolution(signal, sign) if radices is None else _in_stages(signal, sign, radices)
+    graph, (stages, room) = signal.graph, _power_of_two(signal.graph, length)
+    (result,) = control.either(
+        graph,
+        expression(room - length),
+        lambda: [_by_convolution(signal, sign).reshape(signal.shape).value],
+        lambda: [_by_butterflies(signal, sign, stages).value],
+    )
+    return Term(graph, result).reshape(signal.shape)
 
 
 def with_length(signal: Term, length: Size) -> Term:
@@ -44,6 +56,12 @@ def _radices(length: int) -> list[int] | None:
     return found if length <= 1 else None
 
 
+def _power_of_two(graph: Graph, least: Size) -> tuple[Size, Size]:
+    """The exponent and the value of the first that is large enough."""
+    (stages,) = graph.settle([sum(choose(least > power, 1, 0) for power in _POWERS[:-1])])
+    return stages, graph.settle([select_entry(_POWERS, stages)])[0]
+
+
 def _in_stages(signal: Term, sign: int, radices: list[int]) -> Term:
     rotations, done = _rotations(signal, sign), 1
     for radix in radices:
@@ -52,18 +70,21 @@ def _in_stages(signal: Term, sign: int, radices: list[int]) -> Term:
     return signal
 
 
-def _in_a_loop(signal: Term, sign: int, stages: Size) -> Term:
+def _by_butterflies(signal: Term, sign: int, stages: Size) -> Term:
     """For a length of two to the power `stages`, which only running tells."""
-    graph, rotations = signal.graph, _rotations(signal, sign)
+    graph, length, dtype = signal.graph, signal.shape[1], dtype_of(signal.value)
+    whole = Term.of_size(graph, length, "float64") * sign
+    (blocks,) = graph.settle([length // (2 * _ROOT_BLOCK) + 1])
+    # A cosine is slow, so each root is the product of two from short lists.
+    coarse = _root(Term(graph, count_up(graph, blocks)).cast("float64") * _ROOT_BLOCK / whole, "float64")
+    fine = _root(Term(graph, np.arange(_ROOT_BLOCK, dtype=np.float64)) / whole, "float64")
+    roots = _times(fine.reshape([2, 1, _ROOT_BLOCK]), coarse).cast(dtype).reshape([2, blocks * _ROOT_BLOCK])
+    arguments = [graph.tensor(signal.value), expression(stages), graph.tensor(roots.value)]
+    kind = relax.TensorType([expression(size) for size in (2, *signal.shape)], dtype)
+    return Term(graph, row_of(graph, graph.emit(ir.call(Butterflies(), arguments, kind)), 0, 0))
 
-    def step(number: Size, carried: list[Value]) -> list[Value]:
-        (done,) = graph.settle([select_entry(_POWERS, number)])
-        return [_stage(Term(graph, carried[0]), rotations, 2, done).value]
 
-    return Term(graph, control.repeat(graph, stages, [signal.value], step)[0])
-
-
-def _stage(signal: Term, rotations: Term, radix: int, done: Size) -> Term:
+def _stage(signal: Term, rotations: Term, radix: int, done: int) -> Term:
     """Join `radix` transforms of length `done` into one. This is Stockham's order, which needs no sorting."""
     graph, (_, length, columns) = signal.graph, signal.shape
     (left,) = graph.settle([length // most(done * radix, 1)])
@@ -94,6 +115,11 @@ def _rotations(signal: Term, sign: int) -> Term:
     return _cosine(turns * sign + quarters, dtype_of(signal.value))
 
 
+def _root(turns: Term, dtype: str) -> Term:
+    """[2, count, 1]: the complex numbers at these shares of a full turn."""
+    return _cosine(turns.reshape([*turns.shape, 1]) + np.array([0, -0.25]).reshape(2, 1, 1), dtype)
+
+
 def _cosine(turns: Term, dtype: str) -> Term:
     """Exactly 0 at a right angle, so that the spectrum of a real signal starts with a real number."""
     value = (turns * (2 * np.pi)).apply("cos")
@@ -103,16 +129,15 @@ def _cosine(turns: Term, dtype: str) -> Term:
 def _by_convolution(signal: Term, sign: int) -> Term:
     """Bluestein's algorithm, which serves any length with transforms whose length is a power of two."""
     graph, (_, length, columns), dtype = signal.graph, signal.shape, dtype_of(signal.value)
-    (stages,) = graph.settle([sum(choose(2 * length - 1 > power, 1, 0) for power in _POWERS[:-1])])
-    (room,) = graph.settle([select_entry(_POWERS, stages)])
+    stages, room = _power_of_two(graph, 2 * length - 1)
 
     def fast(term: Term, sign: int) -> Term:
-        return transform(term, sign) if isinstance(room, int) else _in_a_loop(term, sign, stages)
+        return transform(term, sign) if isinstance(room, int) else _by_butterflies(term, sign, stages)
 
     def chirp(places: Term, sign: int) -> Term:
         period = Term.of_size(graph, most(2 * length, 1), "int64")
         turns = (places * places).apply("mod", period).cast("float64") / period.cast("float64")
-        return _cosine(turns.reshape([*places.shape, 1]) * sign + np.array([0, -0.25]).reshape(2, 1, 1), dtype)
+        return _root(turns * sign, dtype)
 
     places = Term(graph, count_up(graph, room))
     kernel = chirp(places.apply("minimum", Term.of_size(graph, room, "int64") - places), -sign)

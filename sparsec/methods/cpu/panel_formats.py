@@ -64,10 +64,10 @@ class DensePanels(_Tiled):
         return [Dense(height=4 if self.cpu.registers == 16 else 6, tile=self.tile(6))]
 
     def candidates(self, site: Site) -> list[Dense]:
-        """Two or four vectors of tokens are taken two at a time, and four rows of those are too few sums."""
+        """One vector of tokens, or two or four that are taken two at a time, need more rows to have enough sums."""
         (usual,) = self.formats(site.threads)
-        in_pairs = site.varies == "fixed" and math.ceil(site.tokens / self.cpu.lanes) in (2, 4)
-        return [replace(usual, height=6) if in_pairs else usual]
+        vectors = math.ceil(site.tokens / self.cpu.lanes) if site.varies == "fixed" else 0
+        return [replace(usual, height={1: 12, 2: 6, 4: 6}.get(vectors, usual.height))]
 
     def walk(self, format: Dense, pattern: Pattern, vectors: int) -> Walk:
         size, passes = format.values(pattern), pattern.rows * math.ceil(pattern.columns / format.tile)
@@ -75,7 +75,7 @@ class DensePanels(_Tiled):
         return Walk(size, size / height, 0, passes, passes / height, height, height, format.tile)
 
     def variants(self, format: Dense) -> list[Dense]:
-        return [*super().variants(format), replace(format, height=10 - format.height)]  # four rows or six
+        return [*super().variants(format), *(replace(format, height=rows) for rows in (4, 6) if rows != format.height)]
 
 
 class CsrPanels(PanelProduct):

@@ -87,6 +87,18 @@ def test_top_k_of_long_lines_keeps_ties_in_order(dtype):
     assert_matches_onnxruntime(g.model(*outputs), *({"x": x.astype(dtype)} for x in feeds))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_short_lines_and_whole_sorts_keep_ties_and_extremes_in_order(dtype):
+    g = Graph()
+    x, k = g.input("x", ["rows", "columns"], dtype), g.input("k", [1], "int64")
+    first, whole = g.op("TopK", x, [2], outputs=2), g.op("TopK", x, k, outputs=2, largest=0)
+    limits = np.finfo(dtype) if dtype == "float32" else np.iinfo(dtype)
+    pools = np.arange(-3, 4), np.arange(-999, 99999, 7), [limits.min, limits.max, 0, -1], [5]
+    lines = [np.stack([g.rng.choice(np.array(pool, dtype), n) for pool in pools]) for n in (2, 16, 17, 128, 129, 999)]
+    model = g.model((first[1], "int64"), (whole[0], dtype), (whole[1], "int64"))
+    assert_matches_onnxruntime(model, *({"x": x, "k": np.array(x.shape[1:])} for x in lines), tolerance=0)
+
+
 def test_top_k_takes_nan_as_the_largest_and_the_zeros_as_equal():
     g = Graph()
     x = g.input("x", [200])

@@ -11,9 +11,10 @@ from sparsec.frontend.onnx.graph import Graph, select_entry
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.operators.slicing import flip, padded, part
 from sparsec.frontend.onnx.registry import operator
-from sparsec.frontend.onnx.sizes import all_of, any_of, choose, equal, product, same, spell
+from sparsec.frontend.onnx.sizes import all_of, any_of, choose, equal, expression, product, same, spell
 from sparsec.frontend.onnx.values import Symbolic, Value, dense, dtype_of, is_constant, is_float, symbolic
 
+_LONGEST_NARROW = 2**31 - 1
 _KINDS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 
 
@@ -85,14 +86,20 @@ def position_of_extreme(node: Node) -> Value:
     graph.facts.require(shape[axis] >= 1, "an axis that is not empty")
     extreme = graph.tensor(_basic(graph, node.type[3:].lower(), node.value(0), [axis], True))
     last = node.attribute("select_last_index", 0)
+    # AVX2 has no minimum of int64.
+    kind = "int32" if not isinstance(shape[axis], int) or shape[axis] <= _LONGEST_NARROW else "int64"
+    graph.facts.require(kind == "int64" or shape[axis] <= _LONGEST_NARROW, "a dynamic axis of fewer than 2³¹ entries")
 
     def element(index: list[tirx.Expr], source: te.Tensor, best: te.Tensor) -> tirx.Expr:
         along = te.reduce_axis((0, source.shape[axis]))
         entry = source(*index[:axis], along, *index[axis + 1 :])
         found = any_of([equal(entry, best(*index)), is_float(extreme) and tirx.isnan(entry)])
-        return (te.max if last else te.min)(choose(found, along.var, 0 if last else source.shape[axis] - 1), axis=along)
+        place, other = (expression(at).astype(kind) for at in (along.var, 0 if last else source.shape[axis] - 1))
+        return (te.max if last else te.min)(tirx.Select(found, place, other), axis=along)
 
-    result = graph.generate(node.type.lower(), graph.shape(extreme), element, node.tensor(0), extreme)
+    result = graph.cast(
+        graph.generate(node.type.lower(), graph.shape(extreme), element, node.tensor(0), extreme), "int64"
+    )
     return result if node.attribute("keepdims", 1) else graph.reshape(result, shape[:axis] + shape[axis + 1 :])
 
 

@@ -47,7 +47,9 @@ def dft(node: Node) -> Value:
         result = Term(graph, part(graph, result.value, 0, 0, 1)) if inverse else _lower_half(result)
     result = result if inverse else _with_a_phase(node, result, signal)
     parts, count, _ = result.shape
-    ordered = graph.transpose(result.reshape([parts, count, outer, inner]).value, [2, 1, 3, 0])
+    ordered = _parts_last(
+        Term(graph, graph.transpose(result.reshape([parts, count, outer, inner]).value, [0, 2, 1, 3]))
+    )
     return graph.reshape(ordered, [*(choose(equal(axis, at), count, size) for at, size in enumerate(shape)), parts])
 
 
@@ -72,7 +74,9 @@ def stft(node: Node) -> Value:
         signal *= graph.reshape(graph.expect(node.value(2), [length], "a window"), [length, 1])
     result = fourier.transform(_complex(signal), -1)
     result = _with_a_phase(node, _lower_half(result) if node.attribute("onesided", 1) else result, signal)
-    return graph.reshape(graph.transpose(result.value, [2, 1, 0]), [batch, frames, result.shape[1], 2])
+    return graph.reshape(
+        _parts_last(Term(graph, graph.transpose(result.value, [0, 2, 1]))), [batch, frames, result.shape[1], 2]
+    )
 
 
 def _positive(node: Node, index: int, default: Size, what: str) -> Size:
@@ -92,6 +96,12 @@ def _complex(signal: Term) -> Term:
     graph, (parts, *rest) = signal.graph, signal.shape
     zero = np.zeros((), dtype_of(signal.value))
     return Term(graph, padded(graph, signal.value, [0, 0, 0], [2 - parts, 0, 0], "constant", zero)).reshape([2, *rest])
+
+
+def _parts_last(signal: Term) -> Value:
+    """Done together with another transposition, this would leave no two long axes to make square tiles of."""
+    parts, *rest = signal.shape
+    return signal.graph.transpose(signal.reshape([parts, product(rest)]).value, [1, 0])
 
 
 def _lower_half(spectrum: Term) -> Term:

@@ -189,11 +189,9 @@ def tile(node: Node) -> Value:
         return np.tile(dense(value), repeats)
     if all(same(size, 1) or same(count, 1) for size, count in zip(shape, repeats, strict=True)):
         return graph.broadcast_to(value, result)
-
-    def element(index: list[tirx.Expr], source: te.Tensor) -> tirx.Expr:
-        return source(*(at % size for at, size in zip(index, source.shape, strict=True)))
-
-    return graph.generate("tile", graph.settle(result), element, graph.tensor(value))
+    axes = [(size,) if same(count, 1) else (count, size) for size, count in zip(shape, repeats, strict=True)]
+    once = graph.reshape(graph.tensor(value), [size for axis in axes for size in (1, axis[-1])[-len(axis) :]])
+    return graph.reshape(graph.broadcast_to(once, [size for axis in axes for size in axis]), result)
 
 
 @operator("Pad")
@@ -233,21 +231,30 @@ def padded(
         widths = [size for pair in zip(before, after, strict=True) for size in pair]  # a convolution can absorb these
         return graph.conform(graph.emit(relax.op.nn.pad(graph.tensor(value), widths)), result)
 
-    def element(index: list[tirx.Expr], source: te.Tensor, filler: te.Tensor, before: list[Size]) -> tirx.Expr:
+    def repeated(index: list[tirx.Expr], low: tirx.Expr, size: tirx.Expr) -> tirx.Expr:
+        return _folded(index[0] - low, size, mode)
+
+    def element(
+        index: list[tirx.Expr], source: te.Tensor, before: list[Size], filler: te.Tensor, *tables: te.Tensor
+    ) -> tirx.Expr:
         places = [at - low for at, low in zip(index, before, strict=True)]
 
         def entry(doubtful: Sequence[int]) -> tirx.Expr:
             if mode == "constant" and doubtful:
                 inside = all_of(test for i in doubtful for test in (places[i] >= 0, places[i] < source.shape[i]))
                 return tirx.if_then_else(inside, source(*places), filler())
-            return source(*(_folded(at, source.shape[i], mode) if i in doubtful else at for i, at in enumerate(places)))
+            return source(*(tables[axes.index(i)](index[i]) if i in doubtful else at for i, at in enumerate(places)))
 
         if axes[-1] < len(index) - 1:
             return entry(axes)
         middle = tirx.And(before[-1] <= index[-1], index[-1] < before[-1] + source.shape[-1])  # a plain copy
         return tirx.if_then_else(middle, entry(axes[:-1]), filler() if mode == "constant" else entry(axes))
 
-    return graph.generate("pad", result, element, graph.tensor(value), graph.tensor(filler), before)
+    tables = [  # the place that each one along an axis repeats
+        graph.generate("places", [result[axis]], repeated, expression(before[axis]), expression(shape[axis]))
+        for axis in axes * (mode != "constant")
+    ]
+    return graph.generate("pad", result, element, graph.tensor(value), before, graph.tensor(filler), *tables)
 
 
 def _folded(at: tirx.Expr, size: tirx.Expr, mode: str) -> tirx.Expr:
@@ -257,5 +264,5 @@ def _folded(at: tirx.Expr, size: tirx.Expr, mode: str) -> tirx.Expr:
     if mode == "wrap":
         return at % tirx.max(size, 1)
     period, distance = tirx.max(2 * size - 2, expression(1)), tirx.max(at, -at)
-    phase = tirx.if_then_else(distance < period, distance, distance % period)  # seldom divides
+    phase = distance % period
     return tirx.min(phase, period - phase)

@@ -8,8 +8,9 @@ from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.ir import Size
+from sparsec.ops.algebra import Butterflies, Determinant
 from sparsec.passes.lower.plain.rewriter import Rule, Site
-from sparsec.schedules.cpu.default import rows
+from sparsec.schedules.cpu.default import algebra, rows
 
 
 def is_row_operation(x: relax.Expr, axes: Sequence[int]) -> bool:
@@ -152,6 +153,21 @@ def _sort(site: Site, call: relax.Call) -> relax.Expr:
     return both if wanted == "both" else relax.TupleGetItem(site.emit(both), int(wanted == "indices"))
 
 
+def _algebra(site: Site, call: relax.Call) -> relax.Expr | None:
+    if ir.spec_of(call, Butterflies):
+        x, stages, roots = ir.arguments_of(call)
+        sizes = [stages, ir.shape_of(roots)[1], prod(ir.shape_of(x)[1:])]
+        return site.kernel(site.kernels.butterflies(ir.dtype_of(x)), [x, roots, *sizes], call.ty)
+    if ir.spec_of(call, Determinant):
+        (x,) = ir.arguments_of(call)
+        (count, side, _), dtype = ir.shape_of(x), ir.dtype_of(x)
+        pitch = (side + algebra.ROW_MULTIPLE - 1) // algebra.ROW_MULTIPLE * algebra.ROW_MULTIPLE
+        types = relax.TupleType([call.ty, relax.TensorType([count, side, pitch], dtype)])
+        both = site.kernel(site.kernels.determinant(dtype), [x, count, side, pitch], types)
+        return relax.TupleGetItem(site.emit(both), 0)
+    return None
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(rows.REDUCTIONS, _reduction),
     "nn.softmax": _softmax,
@@ -166,4 +182,5 @@ RULES: dict[str, Rule] = {
     "topk": _sort,
     "sort": _sort,
     "argsort": _sort,
+    "call_pure_packed": _algebra,
 }

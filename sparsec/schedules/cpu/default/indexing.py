@@ -1,7 +1,7 @@
 """Kernels for indices that come from data: checking them, and scattering by them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from math import prod
 
@@ -36,20 +36,23 @@ def check_indices(dtype: str, axes: int, message: str) -> tirx.PrimFunc:
         indices, count = f.pointer("indices", dtype), f.integer("count")
         limits = [f.integer("limit") for _ in range(axes)]
         y = f.pointer("y", "int64")
-        failed = tir.Register(tirx.const(False, "bool"))
-        culprit = tir.Register(tir.index(0))
-        with tir.loop(count) as position:
-            for axis, limit in enumerate(limits):
-                given = tir.let(tir.index(indices[position * axes + axis]))
-                valid = tir.let(tirx.And(given >= -limit, given < limit))
-                y[position * axes + axis] = tirx.Select(
-                    valid, tirx.Select(given < 0, given + limit, given), tir.index(0)
-                )
-                with tir.when(tirx.Not(tirx.Or(valid, failed.get()))):
-                    failed.set(tirx.const(True, "bool"))
-                    culprit.set(given)
-        with tir.when(failed.get()):
-            tir.fail(message, culprit.get())
+
+        def entries() -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+            """A place, its index, whether that is valid, and its limit."""
+            with tir.loop(count) as position:
+                for axis, limit in enumerate(limits):
+                    given = tir.let(tir.index(indices[position * axes + axis]))
+                    yield position * axes + axis, given, tir.let(tirx.And(given >= -limit, given < limit)), limit
+
+        faults = tir.Register(tir.index(0))  # a sum, unlike a search, is vectorised
+        for at, given, valid, limit in entries():
+            y[at] = tirx.Select(valid, tirx.Select(given < 0, given + limit, given), tir.index(0))
+            faults.add(tir.index(tirx.Not(valid)))
+        with tir.when(faults.get() > 0):
+            for _, given, valid, _ in entries():
+                with tir.when(tirx.And(tirx.Not(valid), faults.get() > 0)):
+                    tir.fail(message, given)
+                    faults.set(tir.index(0))
     return f.built
 
 

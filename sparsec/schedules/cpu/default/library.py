@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tvm import tirx
 
 from sparsec.hardware import Cpu
-from sparsec.schedules.cpu.default import indexing, loops, matmul, movement, ordering, rows
+from sparsec.schedules.cpu.default import algebra, indexing, loops, matmul, movement, ordering, rows, sorting
 from sparsec.schedules.cpu.default.formula import Tensor
 
 Builder: TypeAlias = Callable[..., tirx.PrimFunc]
@@ -26,6 +26,8 @@ class Library:
     transpose: Builder
     scan: Builder
     top_k: Builder
+    determinant: Builder
+    butterflies: Builder
     check_indices: Builder
     scatter_elements: Builder
     scatter_slices: Builder
@@ -41,7 +43,9 @@ def cpu_library(cpu: Cpu) -> Library:
         concat=movement.concat,
         transpose=movement.transpose,
         scan=ordering.scan,
-        top_k=ordering.top_k,
+        top_k=sorting.top_k,
+        determinant=algebra.determinant,
+        butterflies=partial(algebra.butterflies, lanes=min(cpu.lanes, 8)),
         check_indices=indexing.check_indices,
         scatter_elements=indexing.scatter_elements,
         scatter_slices=indexing.scatter_slices,

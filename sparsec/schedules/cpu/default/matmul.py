@@ -18,7 +18,7 @@ _ROWS = 6
 _BAND = 32 * _ROWS  # rows that share one packed strip of the right operand
 _FEW = 3
 _DEEP = 128  # dot products this long cost little more than their multiplications
-_STRIP = 2048  # columns, whose sums stay in the L1 cache
+_STRIPS = 512, 8192  # the least and most columns. Long runs are read faster, while their sums stay near the L1 cache
 _TERMS = 8  # that are added to a sum at once
 
 
@@ -94,8 +94,11 @@ def _by_dot_products(product: _Product, lanes: int) -> None:
 def _by_rows(product: _Product) -> None:
     """For a vector, or a few, times a matrix, which is read in order."""
     rows, depth, columns = product.rows, product.depth, product.columns
-    with product.parts(1, tir.ceil_div(columns, _STRIP), 1) as (a, b, y, _, strip):
-        first, end = tir.let(strip * _STRIP), tir.let(tir.smaller((strip + 1) * _STRIP, columns))
+    width = tir.let(
+        tir.smaller(tir.ceil_div(larger(columns, 1), tir.thread_count() * _STRIPS[0]) * _STRIPS[0], _STRIPS[1])
+    )
+    with product.parts(1, tir.ceil_div(columns, width), 1) as (a, b, y, _, strip):
+        first, end = tir.let(strip * width), tir.let(tir.smaller((strip + 1) * width, columns))
         with tir.loop(rows) as row, tir.loop(first, end) as column:
             y[row * columns + column] = tir.splat(0.0, 1)
         whole = tir.let(depth - tir.remainder(depth, _TERMS))

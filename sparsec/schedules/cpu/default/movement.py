@@ -10,6 +10,8 @@ from sparsec.schedules.cpu.default.work import spread, unravel
 from sparsec.schedules.cpu.panel_edges import transpose_routine
 
 _STRIP = 32
+_FEW = 4  # rows or columns, of which a square would be too little for a call
+_WIDE_STRIP = 1024
 _MOST_LOOPS = 8  # in one kernel. LLVM takes minutes over a hundred
 
 
@@ -56,15 +58,24 @@ def transpose(outer_rank: int) -> tirx.PrimFunc:
         rows, x_stride, columns, y_stride = (f.integer(name) for name in ("rows", "x_stride", "columns", "y_stride"))
         y = f.pointer("y")
         extents = [extent for extent, _, _ in axes]
-        grid = [*extents, tir.let(tir.ceil_div(columns, _STRIP))]
+        width = tir.let(tirx.Select(rows <= _FEW, tir.index(_WIDE_STRIP), tir.index(_STRIP)))
+        grid = [*extents, tir.let(tir.ceil_div(columns, width))]
         with spread(prod(grid), prod(extents) * rows * columns) as unit:
             *position, strip = unravel(unit, grid)
             source = x + tir.let(sum(at * axis[1] for at, axis in zip(position, axes, strict=True)))
             target = y + tir.let(sum(at * axis[2] for at, axis in zip(position, axes, strict=True)))
-            left = tir.let(strip * _STRIP)
-            count = tir.smaller(columns - left, _STRIP)
-            with tir.loop(0, rows, _STRIP) as top:
-                corner, mirrored = source + (top * x_stride + left), target + (left * y_stride + top)
-                height = tir.smaller(rows - top, _STRIP)
-                tir.invoke(transpose_routine(), corner, x_stride, mirrored, y_stride, height, count)
+            left = tir.let(strip * width)
+            count = tir.smaller(columns - left, width)
+
+            def by_columns() -> None:
+                with tir.loop(columns) as column, tir.loop(rows) as row:
+                    target[column * y_stride + row] = source[row * x_stride + column]
+
+            def by_squares() -> None:
+                with tir.loop(0, rows, _STRIP) as top:
+                    corner, mirrored = source + (top * x_stride + left), target + (left * y_stride + top)
+                    height = tir.smaller(rows - top, _STRIP)
+                    tir.invoke(transpose_routine(), corner, x_stride, mirrored, y_stride, height, count)
+
+            tir.either(columns <= _FEW, by_columns, by_squares)
     return f.built

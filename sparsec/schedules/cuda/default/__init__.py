@@ -1,7 +1,7 @@
 """CUDA kernels for every operator that is not a layer. They take the same arguments as the CPU's default kernels."""
 
 from sparsec.schedules.cpu.default.library import Library
-from sparsec.schedules.cuda.default import indexing, loops, matmul, movement, ordering, rows
+from sparsec.schedules.cuda.default import algebra, indexing, loops, matmul, movement, ordering, rows
 
 CUDA_LIBRARY = Library(
     reduction=rows.reduction,
@@ -12,6 +12,8 @@ CUDA_LIBRARY = Library(
     transpose=movement.transpose,
     scan=ordering.scan,
     top_k=ordering.top_k,
+    determinant=algebra.determinant,
+    butterflies=algebra.butterflies,
     check_indices=indexing.check_indices,
     scatter_elements=indexing.scatter_elements,
     scatter_slices=indexing.scatter_slices,

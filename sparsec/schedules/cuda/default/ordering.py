@@ -7,7 +7,7 @@ from tvm.script.ir_builder import tirx as T
 
 from sparsec.schedules import tir
 from sparsec.schedules.cpu.default.evaluate import decode, encode, storage_type
-from sparsec.schedules.cpu.default.ordering import exceeds
+from sparsec.schedules.cpu.default.sorting import exceeds
 from sparsec.schedules.cpu.default.work import unravel
 from sparsec.schedules.cuda import device
 

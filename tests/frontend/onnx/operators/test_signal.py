@@ -24,7 +24,7 @@ def test_a_dynamic_length_there_and_back():
     spectrum = g.op("DFT", x, onesided=1)
     back = g.op("DFT", spectrum, g.op("Gather", g.op("Shape", x), 1), onesided=1, inverse=1)
     module = sparsec.compile(g.model(spectrum, back), verify=False)
-    for batch, length in [(1, 1), (2, 2), (3, 16), (2, 17), (0, 5), (1, 1001)]:
+    for batch, length in [(1, 1), (2, 2), (3, 16), (2, 17), (0, 5), (0, 4), (1, 1001), (1, 2048), (11, 128)]:
         signal = g.random(batch, length, 1)
         got, again = module.run(None, {"x": signal})
         np.testing.assert_allclose(got, as_parts(np.fft.rfft(signal[..., 0])), atol=1e-4)
