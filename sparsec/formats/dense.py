@@ -6,7 +6,6 @@ import numpy as np
 
 from sparsec.formats.format import Arrays, Format
 from sparsec.sparsity.matrix import Matrix
-from sparsec.sparsity.pattern import Pattern
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,6 @@ class Dense(Format):
     @property
     def row_multiple(self) -> int:
         return self.height
-
-    def values(self, pattern: Pattern) -> float:
-        return pattern.rows * pattern.columns
-
-    def bytes(self, pattern: Pattern) -> int:
-        return 4 * pattern.rows * pattern.columns
 
     def pack(self, matrix: Matrix) -> Arrays:
         values, weight = np.empty(matrix.size, np.float32), matrix.dense()

@@ -63,11 +63,11 @@ class Format(Named):
 
     def values(self, pattern: Pattern) -> float:
         """An estimate of how many it stores, zeros included."""
-        return pattern.nonzeros
+        return pattern.rows * pattern.columns if self.is_dense else pattern.nonzeros
 
-    @abstractmethod
     def bytes(self, pattern: Pattern) -> int:
-        """An estimate of the packed size, indices included."""
+        """An estimate of the packed size. A format that has indices adds them."""
+        return round(4 * self.values(pattern))
 
     @abstractmethod
     def pack(self, matrix: Matrix) -> Arrays:

@@ -1,57 +1,38 @@
 """Formats for a layer whose input is a sparse matrix: each of its entries looks up the weights of one input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy.sparse
 
 from sparsec.formats.format import Arrays, Format
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.pattern import Pattern
 
 
+@dataclass(frozen=True)
 class Lookup(Format):
-    """It holds the whole layer, input by input."""
+    """The whole layer, input by input: a format of the transposed weight."""
 
+    transposed: Format
 
-@dataclass(frozen=True)
-class DenseLookup(Lookup):
-    """[input][output]."""
-
-    family = "dense"
-
-    def values(self, pattern: Pattern) -> float:
-        return pattern.rows * pattern.columns
-
-    def bytes(self, pattern: Pattern) -> int:
-        return 4 * pattern.rows * pattern.columns
-
-    def pack(self, matrix: Matrix) -> Arrays:
-        return (matrix.dense().T.ravel(),)
-
-    def unpack(self, arrays: Arrays, shape: tuple[int, int]) -> np.ndarray:
-        return arrays[0].reshape(shape[::-1]).T
-
-
-@dataclass(frozen=True)
-class CscLookup(Lookup):
-    """Where each input starts, then the output and the value of each non-zero."""
-
-    family = "csc"
-    index: str = "uint16"
+    @property
+    def family(self) -> str:
+        return "dense" if self.transposed.is_dense else "csc"
 
     def refusal(self, pattern: Pattern) -> str | None:
-        if pattern.rows - 1 > np.iinfo(self.index).max:
-            return f"{self.index} indices cannot number {pattern.rows} outputs"
-        return "it has over 2**31 non-zeros" if pattern.nonzeros >= 2**31 else None
+        if not self.is_dense and pattern.nonzeros >= 2**31:
+            return "it has over 2**31 non-zeros"
+        return self.transposed.refusal(_swapped(pattern)) and f"its indices cannot number {pattern.rows} outputs"
 
     def bytes(self, pattern: Pattern) -> int:
-        return 4 * (pattern.columns + 1) + (4 + np.dtype(self.index).itemsize) * pattern.nonzeros
+        return self.transposed.bytes(_swapped(pattern))
 
     def pack(self, matrix: Matrix) -> Arrays:
-        csc = matrix.csr.tocsc()
-        return csc.indptr.astype(np.int32), csc.indices.astype(self.index), csc.data
+        return self.transposed.pack(Matrix(matrix.dense().T if self.is_dense else matrix.csr.T))
 
     def unpack(self, arrays: Arrays, shape: tuple[int, int]) -> np.ndarray:
-        starts, rows, values = arrays
-        return scipy.sparse.csc_array((values, rows.astype(np.int32), starts), shape=shape).toarray()
+        return self.transposed.unpack(arrays, (shape[1], shape[0])).T
+
+
+def _swapped(pattern: Pattern) -> Pattern:
+    return replace(pattern, rows=pattern.columns, columns=pattern.rows)

@@ -42,6 +42,11 @@ class Layer:
         return self.method.layout if self.method else None
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Of all the user's layers that it computes."""
+        return self.origin.name, *self.merged
+
+    @property
     def fused(self) -> tuple[str, ...]:
         """What the kernel does besides the product. What was folded away stands after the bias."""
         names = [step.name for step in self.epilogue]

@@ -11,7 +11,7 @@ from sparsec import ir, ops
 from sparsec.ops.weights import StoredWeight
 from sparsec.passes.graph import Graph, Var, graph_pass
 from sparsec.passes.products import Product, product_at
-from sparsec.passes.shapes import float_tensor, same_shape
+from sparsec.passes.shapes import float_tensor, last_two_swapped, same_shape
 from sparsec.passes.stacks import unstack
 from sparsec.plan import Origin
 from sparsec.sparsity.matrix import Matrix
@@ -40,9 +40,8 @@ def find_layers(findings: Findings | None = None) -> tvm.transform.Pass:
                 noted.plain.append((_origin(product, _matrix_of(product, {})), size, product.refusal))
             elif product:
                 graph.replace(var, _layer_call(graph, var, product, _matrix_of(product, shared)))
-        for var in graph:
-            if weight := graph.spec(var, StoredWeight):
-                graph.replace(var, _constant(weight, var))
+        for var, weight in graph.each(StoredWeight):
+            graph.replace(var, _constant(weight, var))
 
     def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         noted.module = graph_pass("FindLayers", rewrite)(module)
@@ -78,7 +77,7 @@ def _layer_call(graph: Graph, var: Var, product: Product, matrix: Matrix) -> rel
         spec = ops.Convolution(origin=origin, weight=matrix, window=product.shape[2:], **asdict(product.convolve))
         return ir.call(spec, [x], var.ty)
     rank = x.ty.ndim
-    swap = [*range(rank - 2), rank - 1, rank - 2] if product.weight_first and rank > 1 else None
+    swap = last_two_swapped(rank) if product.weight_first and rank > 1 else None
     if swap:
         x = graph.emit(relax.op.permute_dims(x, swap), var, var.name)
     shape = [*ir.shape_of(x)[:-1], outputs]

@@ -1,16 +1,17 @@
 """An editable view of a Relax block, with producers and users, for passes that match several operators at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeAlias
 
 import tvm
 from tvm import relax, tirx
 
-from sparsec.ir import Spec, operator_name, spec_of
+from sparsec.ir import Spec, call, operator_name, spec_of
 from sparsec.schedules.tir import symbol_of, with_callees
 
 Var: TypeAlias = relax.Var
+Given = ParamSpec("Given")
 
 
 class Graph:
@@ -31,6 +32,10 @@ class Graph:
 
     def __iter__(self) -> Iterator[Var]:
         return (var for var in list(self._in_order(self._order)) if var in self._values)
+
+    def each(self, kind: type[Spec]) -> Iterator[tuple[Var, Spec]]:
+        """Our own operators of one kind."""
+        return ((var, spec) for var in self if (spec := self.spec(var, kind)))
 
     def inputs(self) -> list[Var]:
         """What the block reads but does not bind."""
@@ -98,6 +103,10 @@ class Graph:
             if source in self._values and source not in self._casts and self.is_read_only_by(source, ()):
                 old += self._unbind(source)
 
+    def respecify(self, var: Var, spec: object, arguments: Sequence[relax.Expr] | None = None) -> None:
+        """Bind it to one of our own operators, by default of the arguments that it has."""
+        self.replace(var, call(spec, self.arguments(var) if arguments is None else arguments, var.ty))
+
     def postpone(self, variables: Collection[Var]) -> None:
         """Bind these after all the others, none of which may need them."""
         self._order = sorted(self, key=lambda var: var in variables)
@@ -145,6 +154,31 @@ def graph_pass(name: str, rewrite: Callable[[Graph], None]) -> tvm.transform.Pas
     return tvm.transform.module_pass(transform, opt_level=0, name=name)
 
 
+def block_pass(rewrite: Callable[Concatenate[Graph, Given], None]) -> Callable[Given, tvm.transform.Pass]:
+    """Make a `graph_pass` of `rewrite(graph, *arguments)`, once it is called with the arguments."""
+    return lambda *given, **named: graph_pass(_title(rewrite), lambda graph: rewrite(graph, *given, **named))
+
+
+def module_pass(
+    transform: Callable[Concatenate[tvm.IRModule, Given], tvm.IRModule],
+) -> Callable[Given, tvm.transform.Pass]:
+    """The same for a function of the whole module."""
+    return lambda *given, **named: tvm.transform.module_pass(
+        lambda module, _context: transform(module, *given, **named), opt_level=0, name=_title(transform)
+    )
+
+
+def _title(function: Callable[..., Any]) -> str:
+    return function.__name__.title().replace("_", "")
+
+
+def graphs_of(module: tvm.IRModule) -> list[Graph]:
+    """Every block of `main`, to be read."""
+    graphs: list[Graph] = []
+    _rewrite_scope(module["main"].body, graphs.append, {})
+    return graphs
+
+
 def values_of(scope: relax.SeqExpr) -> Iterator[relax.Expr]:
     """Everything that is bound in a function's body, at any depth."""
     for block in scope.blocks:
@@ -153,6 +187,10 @@ def values_of(scope: relax.SeqExpr) -> Iterator[relax.Expr]:
             if isinstance(binding.value, relax.If):
                 yield from values_of(binding.value.true_branch)
                 yield from values_of(binding.value.false_branch)
+
+
+def specs_of(module: tvm.IRModule, kind: type[Spec]) -> list[Spec]:
+    return [spec for value in values_of(module["main"].body) if (spec := spec_of(value, kind))]
 
 
 def _rewrite_scope(

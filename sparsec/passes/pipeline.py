@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 import tvm
 from tvm import relax
 
-from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options
 from sparsec.passes.find_layers import Findings, find_layers
 from sparsec.passes.fuse.attention import fuse_attention
 from sparsec.passes.fuse.epilogues import fuse_epilogues
 from sparsec.passes.fuse.siblings import merge_siblings
-from sparsec.passes.graph import values_of
+from sparsec.passes.graph import specs_of
 from sparsec.passes.lower.expand_fake_quantise import expand_fake_quantise
 from sparsec.passes.lower.operators import lower_operators
 from sparsec.passes.lower.padding import drop_padding
@@ -86,6 +85,5 @@ def lowering_passes(options: Options, target: "Target") -> list[tvm.transform.Pa
 
 def layer_plans(module: tvm.IRModule) -> tuple[LayerPlan, ...]:
     """Of a planned module, in the file's order."""
-    layers = (spec_of(value, Layer) for value in values_of(module["main"].body))
-    plans = [layer.plan for layer in layers if layer and layer.plan]
+    plans = [layer.plan for layer in specs_of(module, Layer) if layer.plan]
     return tuple(sorted(plans, key=lambda plan: plan.origin.position))

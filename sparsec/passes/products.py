@@ -8,7 +8,8 @@ from tvm import relax
 
 from sparsec import ir
 from sparsec.ops.weights import Convolve, StoredWeight
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, graphs_of
+from sparsec.passes.shapes import before_swap, last_two_swapped
 from sparsec.sparsity.matrix import Matrix
 
 _CONVOLUTIONS = {"nn.conv1d": "W", "nn.conv2d": "HW", "nn.conv3d": "DHW"}  # with the axes of their images
@@ -56,8 +57,7 @@ class Product:
 
 def products_of(module: tvm.IRModule) -> list[Product]:
     """Of a module as a frontend gave it, in the file's order."""
-    found: list[Product] = []
-    graph_pass("ListProducts", lambda graph: found.extend(filter(None, (product_at(graph, v) for v in graph))))(module)
+    found = (product for graph in graphs_of(module) for var in graph if (product := product_at(graph, var)))
     return sorted(found, key=lambda product: product.weight.position)
 
 
@@ -84,8 +84,8 @@ def choice_of(graph: Graph, var: relax.Expr) -> Choice | None:
 
 
 def _matrix_product(graph: Graph, var: Var, operand: relax.Expr, constant: relax.Expr, first: bool) -> Product | None:
-    swapped = _swaps_last_axes(graph, constant)
-    constant = graph.arguments(constant)[0] if swapped else constant
+    source = before_swap(graph, constant)
+    swapped, constant = (False, constant) if source is None else (True, source)
     choice = choice_of(graph, constant)
     if not (weight := _weight_of(graph, var, choice.table if choice else constant)):
         return None
@@ -95,7 +95,7 @@ def _matrix_product(graph: Graph, var: Var, operand: relax.Expr, constant: relax
     elif values.ndim == 1:
         values = values.reshape(1, -1)
     elif first == swapped:
-        values = values.transpose((*range(values.ndim - 2), values.ndim - 1, values.ndim - 2))
+        values = values.transpose(last_two_swapped(values.ndim))
     product = Product(replace(weight, values=values), tuple(map(int, values.shape)), operand, first, choice=choice)
     return (
         product
@@ -110,13 +110,6 @@ def _weight_of(graph: Graph, product: Var, operand: relax.Expr) -> StoredWeight 
         return graph.spec(operand, StoredWeight)
     operator = "MatMul" if graph.operator(product) == "matmul" else "Conv"
     return StoredWeight(values, product.name, operator, graph.position(product))
-
-
-def _swaps_last_axes(graph: Graph, expr: relax.Expr) -> bool:
-    if graph.operator(expr) != "permute_dims" or (rank := expr.ty.ndim) < 2:
-        return False
-    axes = [int(axis) % rank for axis in graph.attributes(expr).axes or range(rank)[::-1]]
-    return axes == [*range(rank - 2), rank - 1, rank - 2]
 
 
 def _convolve_of(graph: Graph, var: Var) -> Convolve | None:

@@ -50,6 +50,28 @@ def is_view(graph: Graph, var: relax.Expr) -> bool:
     return graph.operator(var) in VIEWS
 
 
+def unviewed(graph: Graph, tensor: relax.Expr) -> relax.Expr:
+    while is_view(graph, tensor):
+        tensor = graph.arguments(tensor)[0]
+    return tensor
+
+
+def order_of(graph: Graph, var: relax.Expr) -> list[int]:
+    """The axes that a permute_dims takes, in turn."""
+    rank = var.ty.ndim
+    return [int(axis) % rank for axis in graph.attributes(var).axes or range(rank)[::-1]]
+
+
+def last_two_swapped(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def before_swap(graph: Graph, var: relax.Expr) -> relax.Expr | None:
+    """The tensor whose last two axes it has swapped."""
+    swaps = graph.operator(var) == "permute_dims" and order_of(graph, var) == last_two_swapped(var.ty.ndim)
+    return graph.arguments(var)[0] if swaps else None
+
+
 def only_regroups_tokens(graph: Graph, var: relax.Expr) -> bool:
     """A view that keeps the last axis, and so means nothing to a linear layer."""
     features = features_of(var) if is_view(graph, var) else None

@@ -1,6 +1,7 @@
 """Recognise a contiguous, fixed range of one axis, whether a slice or a split gave it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import relax, tirx
 
@@ -34,18 +35,28 @@ def _split_part(graph: Graph, split: relax.Expr, number: int) -> Part | None:
     return Part(source, axis, sum(int(size) for size in sizes[:number]))
 
 
-def _slice_part(graph: Graph, var: relax.Expr) -> Part | None:
+def fixed_spans(graph: Graph, var: relax.Expr) -> dict[int, slice] | None:
+    """By axis, if it is a strided slice whose starts and steps are numbers. An end that is not one is left open."""
+    if graph.operator(var) != "strided_slice":
+        return None
     source, *tuples = graph.arguments(var)
     if not all(isinstance(argument, relax.Tuple) for argument in tuples):
         return None
-    axes, starts, _, *strides = (list(argument.fields) for argument in tuples)
-    if not all(isinstance(number, tirx.IntImm) for numbers in (axes, starts, *strides) for number in numbers):
+    axes, starts, ends, *steps = ([_number(field) for field in argument.fields] for argument in tuples)
+    if any(None in numbers for numbers in (axes, starts, *steps)):
         return None
+    return {axis % source.ty.ndim: slice(*limits) for axis, *limits in zip(axes, starts, ends, *steps, strict=True)}
+
+
+def _number(value: relax.Expr) -> Any:
+    return int(value) if isinstance(value, tirx.IntImm) else None
+
+
+def _slice_part(graph: Graph, var: relax.Expr) -> Part | None:
+    source, spans = graph.arguments(var)[0], fixed_spans(graph, var) or {}
     before, after = shape_of(source), shape_of(var)
-    pairs = ((int(axis) % len(before), int(start)) for axis, start in zip(axes, starts, strict=True))
-    cut = [(axis, start) for axis, start in pairs if not same_size(before[axis], after[axis])]
-    if len(cut) != 1 or any(int(stride) != 1 for numbers in strides for stride in numbers):
+    cut = [axis for axis in spans if not same_size(before[axis], after[axis])]
+    if len(cut) != 1 or any(span.step not in (None, 1) for span in spans.values()):
         return None
-    axis, start = cut[0]
-    size = before[axis]
-    return Part(source, axis, slice(start, None).indices(size)[0]) if isinstance(size, int) else None
+    size = before[cut[0]]
+    return Part(source, cut[0], spans[cut[0]].indices(size)[0]) if isinstance(size, int) else None

@@ -12,7 +12,7 @@ from sparsec.ops import Chain, Linear
 from sparsec.ops.attention import Attention
 from sparsec.ops.quantised import FakeQuantise
 from sparsec.passes.graph import Graph, Var
-from sparsec.passes.shapes import is_view, same_size
+from sparsec.passes.shapes import is_view, order_of, same_size
 
 ELEMENTWISE = frozenset(
     """abs add astype broadcast_to ceil clip cos divide equal erf exp floor greater greater_equal isnan less less_equal
@@ -81,7 +81,7 @@ def argument_axes(graph: Graph, var: Var, axis: int, tokens: Tokens) -> Axes | N
     if is_view(graph, var):
         return _before_view(shape_of(tensors[0]), shape, axis, tokens)
     if operator == "permute_dims":
-        order = [int(at) % len(shape) for at in graph.attributes(var).axes or range(len(shape))[::-1]]
+        order = order_of(graph, var)
         return [order[axis]] if order[0] == 0 or tokens.is_merged(shape, axis) else None
     if operator == "take" and axes_of(graph, var) == [0] and axis < tensors[1].ty.ndim:
         return [None, axis]

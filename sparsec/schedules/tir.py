@@ -1,12 +1,14 @@
 """A small vocabulary for writing kernels as plain C-like TIR functions: pointers, registers and loops."""
 
 import hashlib
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cache
+from typing import Any, Concatenate, ParamSpec, TypeAlias, cast
 
 import tvm
 import tvm_ffi
@@ -16,6 +18,7 @@ from tvm.script.ir_builder import tirx as T
 
 Expr: TypeAlias = tirx.Expr
 Index: TypeAlias = int | Expr
+Given = ParamSpec("Given")
 
 _UNBOUNDED = 1 << 40
 _CALLEES = "sparsec.callees"  # the attribute in which a function carries all that it reaches
@@ -33,8 +36,10 @@ def lanes_of(value: Expr) -> int:
     return int(str(value.ty).partition("x")[2] or 1)
 
 
-def splat(value: Expr | float, lanes: int) -> Expr:
-    scalar = value if isinstance(value, tirx.Expr) else tirx.const(float(value), "float32")
+def splat(value: Expr | float, lanes: int, dtype: str = "float32") -> Expr:
+    """The type is that of a plain number."""
+    number = float if "float" in str(dtype) else int
+    scalar = value if isinstance(value, tirx.Expr) else tirx.const(number(value), dtype)
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 
 
@@ -225,6 +230,12 @@ class Function:
     def integer(self, name: str) -> Expr:
         return T.arg(name, tirx.Var(name, "int64"))
 
+    def pointers(self, *names: str, dtype: str = "float32") -> list[Pointer]:
+        return [self.pointer(name, dtype) for name in names]
+
+    def integers(self, *names: str) -> list[Expr]:
+        return [self.integer(name) for name in names]
+
 
 @contextmanager
 def function(family: str, key: object) -> Iterator[Function]:
@@ -249,6 +260,21 @@ def function(family: str, key: object) -> Iterator[Function]:
     declared.built = unnamed.with_body(body).with_attrs(
         attributes | ({_CALLEES: [*callees.values()]} if callees else {})
     )
+
+
+def kernel(family: str) -> Callable[[Callable[Concatenate[Function, Given], None]], Callable[Given, tirx.PrimFunc]]:
+    """Make a builder of `write(f, *arguments)`. The arguments are the key, and the family may name them in braces."""
+
+    def builder(write: Callable[Concatenate[Function, Given], None]) -> Callable[Given, tirx.PrimFunc]:
+        def build(*arguments: Any, **named: Any) -> tirx.PrimFunc:
+            given = inspect.signature(write).bind(None, *arguments, **named).arguments
+            with function(family.format(**given), (write.__module__, write.__name__, given)) as f:
+                write(f, *arguments, **named)
+            return f.built
+
+        return cast(Callable[Given, tirx.PrimFunc], cache(build))
+
+    return builder
 
 
 def _address_variable(name: str, dtype: str) -> tirx.Var:

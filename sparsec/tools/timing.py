@@ -7,18 +7,18 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 
 from sparsec.errors import OptionError, SparsecWarning
-from sparsec.verify.reference import PORTABLE_IR_VERSION
+from sparsec.frontend.onnx.sessions import open_session
 
 _TURN_SECONDS = 0.1
 _UNSTEADY = 1.6  # the median over the fastest
 _UNSTEADY_FROM_SECONDS = 1e-3  # shorter calls vary that much on a quiet machine too
-_ERRORS_ONLY = 3
 
 
 @dataclass(frozen=True)
@@ -82,19 +82,8 @@ def onnxruntime_session(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto, threads: int
 ) -> onnxruntime.InferenceSession:
     """onnxruntime at its best: every optimisation, and threads that spin within a run but not into another's turn."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _ERRORS_ONLY
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    given = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    try:
-        return onnxruntime.InferenceSession(given, options, providers=["CPUExecutionProvider"], enable_fallback=False)
-    except Exception as error:  # onnxruntime's errors have no common base
-        if "IR version" not in str(error):
-            raise
-    older = onnx.load_from_string(given) if isinstance(given, bytes) else onnx.load(given)
-    older.ir_version = PORTABLE_IR_VERSION  # onnx stamps its own, often newer than onnxruntime's
-    return onnxruntime.InferenceSession(older.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    given = Path(model) if isinstance(model, str | os.PathLike) else model
+    return open_session(given, threads, config={"session.force_spinning_stop": "1"})
 
 
 def _seconds_of(call: Callable[[], object]) -> float:

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import tvm
@@ -16,7 +16,7 @@ from sparsec.errors import SparsecWarning
 from sparsec.offers import Offer
 from sparsec.ops import Convolution, Layer, Linear
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, graph_pass, graphs_of, module_pass
 from sparsec.passes.select.site import is_rectified
 from sparsec.targets import Target
 from sparsec.tuner.gpu import gpu_machine
@@ -58,15 +58,13 @@ class _Kind:
         return [winner, *(replace(winner, format=format) for format in variants)]
 
 
-def tune_formats(options: Options, target: Target) -> tvm.transform.Pass:
-    def tune(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        if machine := _MACHINES[target.generator.name](options.rpc, target):
-            return _Tuner(options, target, machine).tune(module)
-        arch, why = target.device.arch, f"{options.rpc or 'this machine'} cannot run it"
-        warnings.warn(f"the formats for {arch} were predicted, not tuned: {why}", SparsecWarning, stacklevel=1)
-        return module
-
-    return tvm.transform.module_pass(tune, opt_level=0, name="TuneFormats")
+@module_pass
+def tune_formats(module: tvm.IRModule, options: Options, target: Target) -> tvm.IRModule:
+    if machine := _MACHINES[target.generator.name](options.rpc, target):
+        return _Tuner(options, target, machine).tune(module)
+    arch, why = target.device.arch, f"{options.rpc or 'this machine'} cannot run it"
+    warnings.warn(f"the formats for {arch} were predicted, not tuned: {why}", SparsecWarning, stacklevel=1)
+    return module
 
 
 class _Tuner:
@@ -77,22 +75,20 @@ class _Tuner:
         self._model_bytes = 0
 
     def tune(self, module: tvm.IRModule) -> tvm.IRModule:
-        self._visiting(self._collect)(module)
+        for graph in graphs_of(module):
+            for var, layer in graph.each(Layer):
+                self._collect(graph, var, layer)
         kinds = sorted(self._kinds.values(), key=lambda kind: -kind.weight)
         for stage, offers_of in enumerate((lambda kind: kind.contenders, _Kind.finalists)):
             for number, kind in enumerate(kinds):
                 progress.report("tuning", stage * len(kinds) + number, 2 * len(kinds))
                 share = max(kind.weight / sum(later.weight for later in kinds[number:]), 1 / (len(kinds) - number))
                 self._measure(kind, offers_of(kind), share, anchored=bool(stage))
-        return self._visiting(self._choose)(module)
+        return graph_pass("TuneLayers", self._choose_all)(module)
 
-    def _visiting(self, visit: Callable[[Graph, Var, Layer], None]) -> tvm.transform.Pass:
-        def rewrite(graph: Graph) -> None:
-            for var in graph:
-                if layer := graph.spec(var, Layer):
-                    visit(graph, var, layer)
-
-        return graph_pass("TuneLayers", rewrite)
+    def _choose_all(self, graph: Graph) -> None:
+        for var, layer in graph.each(Layer):
+            self._choose(graph, var, layer)
 
     def _collect(self, graph: Graph, var: Var, layer: Layer) -> None:
         self._model_bytes += layer.plan.bytes if layer.plan else 0
@@ -154,7 +150,7 @@ class _Tuner:
         timed = [kind.measured(offer) for offer in offers]
         timed = [offer for at, offer in enumerate(timed) if offer.measured or at < len(layer.offers)]
         chosen = choose(layer, timed, layer.plan.tokens, self._options)
-        graph.replace(var, ir.call(chosen, graph.arguments(var), var.ty))
+        graph.respecify(var, chosen)
 
 
 def _task(graph: Graph, var: Var, layer: Layer) -> Task | None:

@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 
 from sparsec.frontend.onnx.reading.order import all_nodes
+from sparsec.frontend.onnx.sessions import PORTABLE_IR_VERSION as PORTABLE_IR_VERSION
+from sparsec.frontend.onnx.sessions import beside, open_session, serialised
 from sparsec.frontend.onnx.source import Source
 from sparsec.verify import draws, unsigned
 from sparsec.verify.patience import run_session
 
 Feeds = Mapping[str, np.ndarray]
-
-PORTABLE_IR_VERSION = 10
 
 
 class Unavailable(Exception):
@@ -76,16 +76,10 @@ def _needs_edits(source: Source) -> bool:
 
 def _edited(source: Source) -> tuple[bytes, set[str]]:
     """The model, and the random values in it that are now the module's."""
-    model = onnx.ModelProto.FromString(_serialised(source.original))
+    model = onnx.ModelProto.FromString(serialised(source.original))
     unsigned.make_weights_unsigned(model)
     shared = draws.share_draws(model, source)
     return model.SerializeToString(), shared
-
-
-def _serialised(model: Path | bytes | onnx.ModelProto) -> bytes:
-    if isinstance(model, onnx.ModelProto):
-        return model.SerializeToString()
-    return model.read_bytes() if isinstance(model, Path) else model
 
 
 def rounds_inputs(source: Source) -> bool:
@@ -95,33 +89,12 @@ def rounds_inputs(source: Source) -> bool:
 
 
 def _session(model: Path | bytes | onnx.ModelProto, source: Source, patch: onnx.ModelProto, optimised: bool) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # compiling must not report to anyone
-    import onnxruntime  # here, since a missing or broken one only means that verification cannot run
-
-    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
-    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimised else levels.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    options.enable_mem_reuse = False  # it would take two sizes of one name to be equal
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))  # left to itself it would pin its threads
+    config = {"session.intra_op.allow_spinning": "0", **beside(source.original)}
     if not rounds_inputs(source):  # without packed weights, MatMulNBits multiplies in fp32 whatever its level
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if isinstance(source.original, Path):
-        folder = str(source.original.parent)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-
-    def load(extra: bytes) -> Any:
-        """Protobuf merges messages that follow one another, so the patch is simply appended."""
-        whole = str(model) if isinstance(model, Path) and not extra else _serialised(model) + extra
-        return onnxruntime.InferenceSession(whole, options, providers=["CPUExecutionProvider"], enable_fallback=False)
-
-    try:
-        return load(patch.SerializeToString())
-    except Exception as error:
-        if "IR version" not in str(error):  # onnx stamps its own, often newer than onnxruntime's
-            raise
-    return load(patch.SerializeToString() + onnx.ModelProto(ir_version=PORTABLE_IR_VERSION).SerializeToString())
+        config["session.disable_prepacking"] = "1"
+    lean = {"enable_cpu_mem_arena": False, "enable_mem_reuse": False}  # reuse takes two sizes of one name to be equal
+    threads = len(os.sched_getaffinity(0))  # left to itself it would pin its threads
+    return open_session(model, threads, optimised, config, patch.SerializeToString(), **lean)
 
 
 def _check_memory(source: Source) -> None:

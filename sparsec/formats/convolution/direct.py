@@ -6,7 +6,6 @@ import numpy as np
 
 from sparsec.formats.format import Arrays, Format
 from sparsec.sparsity.matrix import Matrix
-from sparsec.sparsity.pattern import Pattern
 
 
 @dataclass(frozen=True)
@@ -14,9 +13,6 @@ class Direct(Format):
     """For plain loops, which take any convolution."""
 
     family = "dense"
-
-    def bytes(self, pattern: Pattern) -> int:
-        return 4 * pattern.rows * pattern.columns
 
     def pack(self, matrix: Matrix) -> Arrays:
         return (matrix.dense().flatten(),)

@@ -38,7 +38,7 @@ class RowFormat(Format):
         return inputs + 1
 
     def refusal(self, pattern: Pattern) -> str | None:
-        return "it has over 2**31 non-zeros" if pattern.nonzeros >= 2**31 else None
+        return "it has over 2**31 non-zeros" if pattern.nonzeros >= 2**31 and not self.is_dense else None
 
     def pack(self, matrix: Matrix) -> Arrays:
         cuts = self.cuts(matrix)

@@ -28,9 +28,6 @@ class DenseColumns(RowFormat):
 
     tallest: int = 256
 
-    def refusal(self, pattern: Pattern) -> None:
-        return None
-
     def pack_bands(self, matrix: Matrix, cuts: np.ndarray) -> Named:
         return {"values": np.concatenate([columns.ravel() for columns in dense_columns(matrix, cuts)])}
 
@@ -41,9 +38,6 @@ class DenseColumns(RowFormat):
 
     def values(self, pattern: Pattern) -> float:
         return padded_rows(pattern) * pattern.columns
-
-    def bytes(self, pattern: Pattern) -> int:
-        return 4 * padded_rows(pattern) * pattern.columns
 
 
 @dataclass(frozen=True, kw_only=True)

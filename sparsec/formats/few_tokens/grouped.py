@@ -98,9 +98,6 @@ class GroupedDense(Grouped):
     family = "dense"
     array_names = ("cuts", "sizes", "zeros", "scales", "levels")
 
-    def refusal(self, pattern: Pattern) -> None:
-        return None
-
     def values(self, pattern: Pattern) -> float:
         return self.cells(pattern) * self.coding.span
 

@@ -1,7 +1,6 @@
 """Nodes that read only constants are computed when compiling, and no node may make a tensor of absurd size."""
 
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from sparsec.frontend.onnx import randomness
 from sparsec.frontend.onnx.node import Node
 from sparsec.frontend.onnx.reading.limits import MAX_GROWN_BYTES
 from sparsec.frontend.onnx.reading.order import subgraphs
+from sparsec.frontend.onnx.sessions import open_session
 from sparsec.frontend.onnx.sizes import spell_shape
 from sparsec.frontend.onnx.values import LARGEST_FOLDED, Deferred, Value, dense, dtype_of, is_constant, shape_of
 
@@ -66,9 +66,6 @@ def _bytes(value: Value) -> int:
 
 def _evaluate(node: Node, feeds: dict[str, np.ndarray], outputs: list[str]) -> dict[str, np.ndarray]:
     """Empty if onnxruntime cannot compute the node, which is then left to the module."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # compiling must not report to anyone
-    import onnxruntime
-
     helper = onnx.helper
     ports = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -77,10 +74,8 @@ def _evaluate(node: Node, feeds: dict[str, np.ndarray], outputs: list[str]) -> d
     graph = helper.make_graph([node.proto], "node", ports, [onnx.ValueInfoProto(name=name) for name in outputs])
     opsets = [helper.make_opsetid(domain, version) for domain, version in node.scope.opsets.items()]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        session = open_session(model, threads=1)
         arrays = session.run(outputs, {name: np.asarray(array, order="C") for name, array in feeds.items()})
     except Exception:  # onnxruntime's errors have no common base
         return {}

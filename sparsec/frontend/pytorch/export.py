@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from sparsec.errors import SparsecWarning, UnsupportedError
+from sparsec.frontend.onnx.sessions import open_session
 from sparsec.frontend.pytorch.call import Call, Flat, Tracing, as_array
 from sparsec.frontend.pytorch.naming import name_parts
 
@@ -90,14 +91,10 @@ def _capture(call: Call, path: Path) -> None:
 
 def _check(call: Call, path: Path) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
     from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = open_session(path, torch.get_num_threads(), optimised=False)
     except NoKernel:  # as for most operators in bfloat16; verifying the module will say so
         return
     if any(tensor.dtype == torch.bfloat16 for tensor in (*call.examples[0].values(), *call.results[0].values())):

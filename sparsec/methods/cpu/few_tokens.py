@@ -58,7 +58,7 @@ class RowMethod(CountedMethod):
     def lower(self, lowering: Lowering, var: Var, layer: Linear, format: RowFormat) -> None:
         graph, tokens = lowering.graph, tokens_of(var)
         kernel, own = self.call(layer, format, range(tokens, tokens + 1) if isinstance(tokens, int) else _ANY_TOKENS)
-        bind_kernel(graph, var, kernel, [*graph.arguments(var), *own, tokens], (layer.origin.name, *layer.merged))
+        bind_kernel(graph, var, kernel, [*graph.arguments(var), *own, tokens], layer.names)
 
     def call(self, layer: Linear, format: RowFormat, tokens: range) -> Call:
         """The kernel, and its arguments between the layer's tensors and the token count."""

@@ -72,7 +72,7 @@ class PanelMethod(CountedMethod):
             bands, steps = pack_bands(pair, part.weight, edges), Steps.of(part.epilogue)
             stages.append(Stage(pair, bands.dtypes, steps, part.method.multiply))
             arguments += [*map(ir.constant, (bands.table, bands.data, steps.constants())), *own_operands]
-        names = tuple(name for part, _ in parts for name in (part.origin.name, *part.merged))
+        names = tuple(name for part, _ in parts for name in part.names)
         widths, handover = panel_widths(simplified(tokens), cpu), onward.handover if onward else None
         kernel = layer_kernel(stages[0], next(iter(stages[1:]), None), handover, cpu, widths)
         if onward:  # the readers find this, and the graph drops the fp32 result that none of them then reads

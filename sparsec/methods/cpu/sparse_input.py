@@ -6,7 +6,9 @@ from typing import Any
 from sparsec import ir
 from sparsec.costs.cost_model import Work
 from sparsec.epilogues.step import step_constants
-from sparsec.formats.lookup import CscLookup, DenseLookup, Lookup
+from sparsec.formats.convolution.direct import Direct
+from sparsec.formats.csr import Csr
+from sparsec.formats.lookup import Lookup
 from sparsec.hardware import Cpu
 from sparsec.methods.cpu.base import CountedMethod
 from sparsec.offers import Offer
@@ -44,13 +46,12 @@ class _Lookups(CountedMethod):
         dtypes = [str(array.dtype) for array in arrays]
         kernel = lookup_layer(format, dtypes, layer.weight.shape[0], layer.epilogue, self.cpu)
         constants = map(ir.constant, [*step_constants(layer.epilogue), *arrays])
-        names = (layer.origin.name, *layer.merged)
-        bind_kernel(graph, var, kernel, [*graph.arguments(var), *constants, tokens_of(var)], names)
+        bind_kernel(graph, var, kernel, [*graph.arguments(var), *constants, tokens_of(var)], layer.names)
 
 
 class DenseLookups(_Lookups):
     def candidates(self, site: Site) -> list[Lookup]:
-        return [DenseLookup()]
+        return [Lookup(Direct())]
 
     def work(self, site: Site, format: Lookup, tokens: int, density: float = 1.0) -> Work:
         vectors = tokens * density * format.values(site.pattern) / self.cpu.lanes
@@ -59,7 +60,7 @@ class DenseLookups(_Lookups):
 
 class CscLookups(_Lookups):
     def candidates(self, site: Site) -> list[Lookup]:
-        return [CscLookup("uint16"), CscLookup("int32")]
+        return [Lookup(Csr("uint16")), Lookup(Csr("int32"))]
 
     def work(self, site: Site, format: Lookup, tokens: int, density: float = 1.0) -> Work:
         pattern, share = site.pattern, tokens * density

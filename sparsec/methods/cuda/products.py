@@ -111,7 +111,7 @@ class CudaProducts(Method):
         arguments = [*tensors, *map(ir.constant, [*step_constants(layer.epilogue), *arrays.values()])]
         arguments += [format.stored.extent(arrays), tokens, *open_sizes]
         function = layer_function(product, format.dispatch, arrays)
-        bind_kernel(lowering.graph, var, function, arguments, (layer.origin.name, *layer.merged))
+        bind_kernel(lowering.graph, var, function, arguments, layer.names)
 
 
 def _window(layer: Convolution, x: relax.Expr, y: relax.Expr) -> tuple[Window, list[Size]]:

@@ -10,8 +10,9 @@ from sparsec import ir
 from sparsec.ops.attention import Attention
 from sparsec.ops.cache import InPlace, Prefix, Room
 from sparsec.passes.decoders.appends import Append, find_appends, results_of
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, graph_pass, module_pass
 from sparsec.passes.shapes import is_view, same_shape
+from sparsec.passes.slices import fixed_spans
 
 
 @dataclass(frozen=True)
@@ -23,22 +24,20 @@ class CacheKernels:
     halves: bool  # they read and write fp16
 
 
-def keep_caches(precision: int, kernels: CacheKernels) -> tvm.transform.Pass:
+@module_pass
+def keep_caches(module: tvm.IRModule, precision: int, kernels: CacheKernels) -> tvm.IRModule:
     """Only for a cache that nothing but fused attention reads."""
 
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        def rewrite(graph: Graph) -> None:
-            if not (results := results_of(graph)) or not results[0].same_as(module["main"].body.body):
-                return  # a branch copies what it gives
-            for append in list(find_appends(graph, set(module["main"].params))):
-                readers, dtype = _readers(graph, append, append.joined), ir.dtype_of(append.input)
-                halves = kernels.halves
-                if readers and _is_only_extended(graph, append) and dtype in ("float32", "float16")[: 1 + halves]:
-                    _extend_in_place(graph, append, readers, "float16" if precision < 32 and halves else dtype, kernels)
+    def rewrite(graph: Graph) -> None:
+        if not (results := results_of(graph)) or not results[0].same_as(module["main"].body.body):
+            return  # a branch copies what it gives
+        for append in list(find_appends(graph, set(module["main"].params))):
+            readers, dtype = _readers(graph, append, append.joined), ir.dtype_of(append.input)
+            halves = kernels.halves
+            if readers and _is_only_extended(graph, append) and dtype in ("float32", "float16")[: 1 + halves]:
+                _extend_in_place(graph, append, readers, "float16" if precision < 32 and halves else dtype, kernels)
 
-        return graph_pass("KeepCaches", rewrite)(module)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="KeepCaches")
+    return graph_pass("KeepCaches", rewrite)(module)
 
 
 def _is_only_extended(graph: Graph, append: Append) -> bool:
@@ -73,11 +72,8 @@ def _readers(graph: Graph, append: Append, cache: Var) -> list[tuple[Var, Var]] 
 def _is_prefix(graph: Graph, var: Var) -> bool:
     if is_view(graph, var):
         return same_shape(ir.shape_of(var), ir.shape_of(graph.arguments(var)[0]))
-    if graph.operator(var) != "strided_slice":
-        return False
-    axes, starts, _, *steps = (list(part.fields) for part in graph.arguments(var)[1:])
-    numbers = [*axes, *starts, *(steps[0] if steps else [tirx.const(1, "int64")])]
-    return all(isinstance(number, tirx.IntImm) for number in numbers) and list(map(int, numbers)) == [2, 0, 1]
+    spans = fixed_spans(graph, var) or {}
+    return [(axis, span.start, span.step or 1) for axis, span in spans.items()] == [(2, 0, 1)]
 
 
 def _extend_in_place(
@@ -106,7 +102,7 @@ def _extend_in_place(
         )
         given = [prefix if argument.same_as(part) else argument for argument in given]
         attention = replace(attention, key=key, value=value)
-        graph.replace(reader, ir.call(attention, given, reader.ty))
+        graph.respecify(reader, attention, given)
     count = relax.prim_value(batch * heads * length * size)
     shown = cache if stored == dtype else call(kernels.convert(stored, dtype), [cache, count], dtype)
     graph.replace(append.output, shown)

@@ -8,31 +8,29 @@ from sparsec.ops import Chain, Linear
 from sparsec.ops.cache import Wanted
 from sparsec.ops.quantised import FakeQuantise
 from sparsec.passes.decoders.appends import results_of
-from sparsec.passes.graph import Graph, Var
+from sparsec.passes.graph import Graph, Var, module_pass
 from sparsec.passes.shapes import only_regroups_tokens
+from sparsec.passes.tokenwise import rebuilt, tensors_of
 
 _ELEMENTWISE = ("astype", "tanh", "add", "subtract", "multiply", "divide", "maximum", "minimum")
 
 
-def last_logits(position: int) -> tvm.transform.Pass:
+@module_pass
+def last_logits(module: tvm.IRModule, position: int) -> tvm.IRModule:
     """`position` is that of the logits among the outputs. Their type changes, so the function is built anew."""
-
-    def transform(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        main = module["main"]
-        graph = Graph(main.body.blocks[-1], {main.body.body}, {})
-        if not (results := results_of(graph)) or not (steps := _head(graph, results[1][position])):
-            return module
-        builder, outputs = relax.BlockBuilder(), results[1]
-        builder._begin_dataflow_block()
-        outputs[position] = _for_last_positions(graph, steps, builder)
-        result = builder.emit_output(relax.Tuple(outputs))
-        block = relax.DataflowBlock([*main.body.blocks[-1].bindings[:-1], *builder._end_block().bindings])
-        body = relax.SeqExpr([*main.body.blocks[:-1], block], result)
-        changed = module.clone()
-        changed["main"] = relax.Function(main.params, body, relax.AnyType(), main.is_pure, main.attrs)
-        return relax.transform.DeadCodeElimination()(relax.transform.Normalize()(changed))
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="LastLogits")
+    main = module["main"]
+    graph = Graph(main.body.blocks[-1], {main.body.body}, {})
+    if not (results := results_of(graph)) or not (steps := _head(graph, results[1][position])):
+        return module
+    builder, outputs = relax.BlockBuilder(), results[1]
+    builder._begin_dataflow_block()
+    outputs[position] = _for_last_positions(graph, steps, builder)
+    result = builder.emit_output(relax.Tuple(outputs))
+    block = relax.DataflowBlock([*main.body.blocks[-1].bindings[:-1], *builder._end_block().bindings])
+    body = relax.SeqExpr([*main.body.blocks[:-1], block], result)
+    changed = module.clone()
+    changed["main"] = relax.Function(main.params, body, relax.AnyType(), main.is_pure, main.attrs)
+    return relax.transform.DeadCodeElimination()(relax.transform.Normalize()(changed))
 
 
 def _head(graph: Graph, logits: relax.Expr) -> list[Var]:
@@ -60,12 +58,6 @@ def _for_last_positions(graph: Graph, steps: list[Var], builder: relax.BlockBuil
     value = builder.emit(relax.op.reshape(source, [batch, tokens, ir.shape_of(source)[-1]]))
     value = builder.emit(relax.op.strided_slice(value, [1], [tokens - wanted], [tokens], [1], assume_inbound=True))
     for step in (step for step in steps if not only_regroups_tokens(graph, step)):
-        call = graph.value(step)
-        assert call is not None
-        if spec := graph.spec(step, object):
-            result = relax.TensorType([batch, wanted, ir.shape_of(step)[-1]], ir.dtype_of(step))
-            value = builder.emit(ir.call(spec, [value], result), step.name)
-        else:
-            arguments = [value if isinstance(tensor, relax.Var) else tensor for tensor in call.args]
-            value = builder.emit(relax.Call(call.op, arguments, call.attrs), step.name)
+        tensors = [value if isinstance(tensor, relax.Var) else tensor for tensor in tensors_of(graph, step)]
+        value = builder.emit(rebuilt(graph, step, tensors, [batch, wanted, ir.shape_of(step)[-1]]), step.name)
     return value

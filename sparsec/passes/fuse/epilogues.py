@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import tvm
 from tvm import relax
 
 from sparsec import ir
@@ -13,7 +12,7 @@ from sparsec.ops import Chain, Convolution, Layer, Linear
 from sparsec.options import Options
 from sparsec.passes.fuse.steps import MATCHERS, StepMatcher
 from sparsec.passes.fuse.steps.match import Match, Matcher
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.shapes import features_of, is_float_tensor, only_regroups_tokens, readers, reshaped, ungrouped
 from sparsec.passes.slices import sliced_axis
 
@@ -34,17 +33,14 @@ class _Run:
         self.operands += match.operands
 
 
-def fuse_epilogues(options: Options, matchers: Sequence[Matcher] = MATCHERS) -> tvm.transform.Pass:
+@block_pass
+def fuse_epilogues(graph: Graph, options: Options, matchers: Sequence[Matcher] = MATCHERS) -> None:
     """Steps beside a linear layer that cannot join it become chains, which can stay in its layout."""
-
-    def rewrite(graph: Graph) -> None:
-        matcher = StepMatcher(graph, matchers)
-        for var in graph if options.fuse else ():
-            if (layer := graph.spec(var, Layer)) and not layer.epilogue and is_float_tensor(var):
-                _fuse_layer(graph, matcher, var, layer)
-        _make_chains(graph, StepMatcher(graph, matchers), options.fuse)
-
-    return graph_pass("FuseEpilogues", rewrite)
+    matcher = StepMatcher(graph, matchers)
+    for var in graph if options.fuse else ():
+        if (layer := graph.spec(var, Layer)) and not layer.epilogue and is_float_tensor(var):
+            _fuse_layer(graph, matcher, var, layer)
+    _make_chains(graph, StepMatcher(graph, matchers), options.fuse)
 
 
 def _fuse_layer(graph: Graph, matcher: StepMatcher, var: Var, layer: Layer) -> None:

@@ -6,31 +6,28 @@ from dataclasses import replace
 
 import numpy as np
 import scipy.sparse
-import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.epilogues import Bias
 from sparsec.ops import Chain, Linear
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.shapes import float_tensor, readers, ungrouped
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.quantised import QuantisedMatrix
 
 
-def merge_siblings() -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        families: dict[object, list[tuple[Var, Linear]]] = defaultdict(list)
-        for var in graph:
-            if (layer := graph.spec(var, Linear)) and _can_merge(graph, var, layer):
-                source = ungrouped(graph, graph.arguments(var)[0])
-                group = layer.weight.group if isinstance(layer.weight, QuantisedMatrix) else None
-                families[source, layer.format, layer.second_copy, layer.stored, group].append((var, layer))
-        for family in families.values():
-            if len(family) > 1:
-                _merge(graph, *zip(*family, strict=True))
-
-    return graph_pass("MergeSiblings", rewrite)
+@block_pass
+def merge_siblings(graph: Graph) -> None:
+    families: dict[object, list[tuple[Var, Linear]]] = defaultdict(list)
+    for var, layer in graph.each(Linear):
+        if _can_merge(graph, var, layer):
+            source = ungrouped(graph, graph.arguments(var)[0])
+            group = layer.weight.group if isinstance(layer.weight, QuantisedMatrix) else None
+            families[source, layer.format, layer.second_copy, layer.stored, group].append((var, layer))
+    for family in families.values():
+        if len(family) > 1:
+            _merge(graph, *zip(*family, strict=True))
 
 
 def _can_merge(graph: Graph, var: Var, layer: Linear) -> bool:
@@ -50,7 +47,7 @@ def _merge(graph: Graph, variables: Sequence[Var], layers: Sequence[Linear]) -> 
         first,
         weight=_stacked([layer.weight for layer in layers]),
         epilogue=(Bias(np.concatenate(biases)),),
-        merged=tuple(name for layer in layers for name in (layer.origin.name, *layer.merged))[1:],
+        merged=tuple(name for layer in layers for name in layer.names)[1:],
     )
     leading = ir.shape_of(variables[0])[:-1]
     call = ir.call(merged, graph.arguments(variables[0]), float_tensor(*leading, sum(sizes)))

@@ -18,18 +18,17 @@ def expand_fake_quantise() -> tvm.transform.Pass:
     """An integer layer that was given a floating-point kernel gets its rounding back in front of it."""
 
     def rewrite(graph: Graph) -> None:
-        for var in graph:
-            if rounding := graph.spec(var, FakeQuantise):
-                source = graph.arguments(var)[0]
-                idle = rounding.known or (rounding.grid and only_feeds(graph, var, IntegerLayer, rounding))
-                graph.replace(var, source if idle else _rounded(graph, source, rounding, var))
+        for var, rounding in graph.each(FakeQuantise):
+            source = graph.arguments(var)[0]
+            idle = rounding.known or (rounding.grid and only_feeds(graph, var, IntegerLayer, rounding))
+            graph.replace(var, source if idle else _rounded(graph, source, rounding, var))
         shared: dict[tuple[relax.Expr, FakeQuantise], relax.Expr] = {}
-        for var in graph:
-            if (layer := graph.spec(var, IntegerLayer)) and not (layer.method and layer.method.rounds_input):
+        for var, layer in graph.each(IntegerLayer):
+            if not (layer.method and layer.method.rounds_input):
                 source, *operands = graph.arguments(var)
                 if (key := (source, layer.rounding)) not in shared:
                     shared[key] = graph.emit(_rounded(graph, source, layer.rounding, var), var)
-                graph.replace(var, ir.call(layer, [shared[key], *operands], var.ty))
+                graph.respecify(var, layer, [shared[key], *operands])
 
     passes = [graph_pass("ExpandRoundings", rewrite), relax.transform.CanonicalizeBindings()]
     return tvm.transform.Sequential(passes, name="ExpandRoundings")

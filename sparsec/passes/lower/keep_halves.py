@@ -6,49 +6,43 @@ The frontend holds an fp16 model as fp32, with a cast at each end, which would c
 from collections.abc import Iterator
 from typing import Literal
 
-import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Chain, Layer
 from sparsec.ops.attention import Attention
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.shapes import is_view, reshaped
+from sparsec.passes.graph import Graph, Var, block_pass
+from sparsec.passes.shapes import is_view, reshaped, unviewed
 
 _Use = Literal["rounds", "adds", "needs fp32"]  # "adds" stands for any step of an epilogue
 _HEADS = 3  # attention's first arguments, which may be fp16
 
 
-def keep_halves(options: Options) -> tvm.transform.Pass:
+@block_pass
+def keep_halves(graph: Graph, options: Options) -> None:
     """With a lower `precision`, a tensor that a product rounds is rounded for the residual that reads it too."""
     lower = options.precision < 32
-
-    def rewrite(graph: Graph) -> None:
-        for var in graph:
-            attention = graph.spec(var, Attention) if lower else None
-            if spec := graph.spec(var, Layer) or graph.spec(var, Chain) or attention:
-                arguments = graph.arguments(var)
-                either = _HEADS if attention else len(arguments)
-                arguments[:either] = [_unwidened(graph, tensor, var) for tensor in arguments[:either]]
-                uses = set(_uses(graph, var, lower))
-                if uses == {"rounds"} or (lower and uses == {"rounds", "adds"}):
-                    call = ir.call(spec, arguments, relax.TensorType(ir.shape_of(var), "float16"))
-                    graph.replace(var, relax.op.astype(graph.emit(call, var), "float32"))
-                else:
-                    graph.replace(var, ir.call(spec, arguments, var.ty))
-            elif graph.operator(var) == "astype" and ir.dtype_of(var) == "float16":
-                if ir.dtype_of(source := _unwidened(graph, graph.arguments(var)[0], var)) == "float16":
-                    graph.replace(var, source)
-
-    return graph_pass("KeepHalves", rewrite)
+    for var in graph:
+        attention = graph.spec(var, Attention) if lower else None
+        if spec := graph.spec(var, Layer) or graph.spec(var, Chain) or attention:
+            arguments = graph.arguments(var)
+            either = _HEADS if attention else len(arguments)
+            arguments[:either] = [_unwidened(graph, tensor, var) for tensor in arguments[:either]]
+            uses = set(_uses(graph, var, lower))
+            if uses == {"rounds"} or (lower and uses == {"rounds", "adds"}):
+                call = ir.call(spec, arguments, relax.TensorType(ir.shape_of(var), "float16"))
+                graph.replace(var, relax.op.astype(graph.emit(call, var), "float32"))
+            else:
+                graph.respecify(var, spec, arguments)
+        elif graph.operator(var) == "astype" and ir.dtype_of(var) == "float16":
+            if ir.dtype_of(source := _unwidened(graph, graph.arguments(var)[0], var)) == "float16":
+                graph.replace(var, source)
 
 
 def _unwidened(graph: Graph, tensor: relax.Expr, before: Var) -> relax.Expr:
     """The fp16 tensor that it is a cast of, if there is one."""
-    source = tensor
-    while is_view(graph, source):
-        source = graph.arguments(source)[0]
+    source = unviewed(graph, tensor)
     if graph.operator(source) != "astype" or ir.dtype_of(graph.arguments(source)[0]) != "float16":
         return tensor
     return reshaped(graph, graph.arguments(source)[0], ir.shape_of(tensor), before)

@@ -74,13 +74,13 @@ class _Assignment:
         if self._feeds_panels(var):
             self._compute(var, PlacedAttention(attention, replace(result, layout="panels")), [*sizes, *arguments])
         else:
-            self._graph.replace(var, ir.call(PlacedAttention(attention, result), [*sizes, *arguments], var.ty))
+            self._graph.respecify(var, PlacedAttention(attention, result), [*sizes, *arguments])
 
     def _compute(self, var: Var, spec: object, arguments: Sequence[relax.Expr]) -> None:
         self._read(var, self._graph.emit(ir.call(spec, arguments, _panel_type(var)), var), 0)
 
     def _read(self, var: Var, panels: relax.Expr, start: int) -> None:
-        self._graph.replace(var, ir.call(FromPanels(start), [_tokens(var), panels], var.ty))
+        self._graph.respecify(var, FromPanels(start), [_tokens(var), panels])
 
     def _panels_behind(self, tensor: relax.Expr) -> tuple[relax.Expr, int] | None:
         """The panels that it was read from, and its first feature in them."""

@@ -4,14 +4,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-import tvm
 from tvm import relax
 
 from sparsec import progress
 from sparsec.ops import Layer
 from sparsec.ops.panels import InPanels
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 
 if TYPE_CHECKING:
     from sparsec.targets.target import Target
@@ -37,19 +36,17 @@ class Lowering:
 Rule: TypeAlias = Callable[[Lowering, Var], None]  # it leaves alone an operator that is not its kind
 
 
-def lower_operators(options: Options, target: "Target") -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        lowering, variables = Lowering(graph, options), list(graph)
-        for done, var in enumerate(variables):
-            if layer := layer_at(graph, var):
-                progress.report("packing weights", done, len(variables))
-                assert layer.method
-                layer.method.lower(lowering, var, layer, layer.format)
-            else:
-                for rule in target.rules:
-                    rule(lowering, var)
-
-    return graph_pass("LowerOperators", rewrite)
+@block_pass
+def lower_operators(graph: Graph, options: Options, target: "Target") -> None:
+    lowering, variables = Lowering(graph, options), list(graph)
+    for done, var in enumerate(variables):
+        if layer := layer_at(graph, var):
+            progress.report("packing weights", done, len(variables))
+            assert layer.method
+            layer.method.lower(lowering, var, layer, layer.format)
+        else:
+            for rule in target.rules:
+                rule(lowering, var)
 
 
 def layer_at(graph: Graph, var: relax.Expr) -> Layer | None:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Linear
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.lower.kernel_calls import bind_kernel
 from sparsec.passes.shapes import is_float_tensor, tokens_of
 
@@ -17,18 +16,17 @@ _ARITHMETIC: dict[str | None, Callable[..., np.ndarray]] = {"subtract": np.subtr
 _ROWS_AT_ONCE = 2048
 
 
-def share_tied_tables() -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        layers = [layer for var in graph if (layer := graph.spec(var, Linear))]
-        dense = [layer for layer in layers if layer.layout == "rows" and layer.format and layer.format.is_dense]
-        for var in graph if dense else ():
-            if graph.operator(var) == "take" and (table := _table(graph, var)) is not None:
-                able = [layer for layer in dense if layer.weight.shape == table.shape]
-                pairs = ((rows, layer) for rows in reversed(list(_decodings(graph, var))) for layer in able)
-                if found := next((pair for pair in pairs if _is_tied(graph, var, *pair)), None):
-                    _look_up(graph, var, *found)
-
-    return graph_pass("ShareTiedTables", rewrite)
+@block_pass
+def share_tied_tables(graph: Graph) -> None:
+    dense = [
+        layer for _, layer in graph.each(Linear) if layer.layout == "rows" and layer.format and layer.format.is_dense
+    ]
+    for var in graph if dense else ():
+        if graph.operator(var) == "take" and (table := _table(graph, var)) is not None:
+            able = [layer for layer in dense if layer.weight.shape == table.shape]
+            pairs = ((rows, layer) for rows in reversed(list(_decodings(graph, var))) for layer in able)
+            if found := next((pair for pair in pairs if _is_tied(graph, var, *pair)), None):
+                _look_up(graph, var, *found)
 
 
 def _table(graph: Graph, take: Var) -> np.ndarray | None:

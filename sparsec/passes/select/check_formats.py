@@ -8,10 +8,9 @@ import tvm
 
 from sparsec.errors import OptionError
 from sparsec.formats.format import Named
-from sparsec.ir import spec_of
 from sparsec.ops import Layer
 from sparsec.options import Options, matches
-from sparsec.passes.graph import values_of
+from sparsec.passes.graph import module_pass, specs_of
 
 if TYPE_CHECKING:
     from sparsec.targets.target import Target
@@ -19,21 +18,18 @@ if TYPE_CHECKING:
 _SHOWN = 5
 
 
-def check_formats(options: Options, target: "Target") -> tvm.transform.Pass:
+@module_pass
+def check_formats(module: tvm.IRModule, options: Options, target: "Target") -> tvm.IRModule:
     """Runs after every layer has its offers, as those name the formats of the other targets and kinds of layer."""
-
-    def check(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        layers = [layer for value in values_of(module["main"].body) if (layer := spec_of(value, Layer))]
-        formats = [*target.foreign_formats, *(offer.format for layer in layers for offer in layer.offers)]
-        formats += [format for method in target.methods for format in method.formats(1)]
-        for asked in (options.format, *options.layer_formats.values()):
-            _check_format(asked, formats, {"auto", *target.foreign_families})
-        names = [name for layer in layers for name in (layer.origin.name, *layer.merged)]
-        for glob in options.layer_formats:
-            _check_glob(glob, names)
-        return module
-
-    return tvm.transform.module_pass(check, opt_level=0, name="CheckFormats")
+    layers = specs_of(module, Layer)
+    formats = [*target.foreign_formats, *(offer.format for layer in layers for offer in layer.offers)]
+    formats += [format for method in target.methods for format in method.formats(1)]
+    for asked in (options.format, *options.layer_formats.values()):
+        _check_format(asked, formats, {"auto", *target.foreign_families})
+    names = [name for layer in layers for name in layer.names]
+    for glob in options.layer_formats:
+        _check_glob(glob, names)
+    return module
 
 
 def _check_format(asked: str, formats: Collection[Named], others: Collection[str]) -> None:

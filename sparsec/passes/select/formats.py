@@ -2,25 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-import tvm
-
-from sparsec import ir
 from sparsec.costs.choice import choose
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, graph_pass
+from sparsec.passes.graph import Graph, block_pass
 from sparsec.passes.select.site import Site, sites_of
 
 if TYPE_CHECKING:
     from sparsec.targets.target import Target
 
 
-def select_formats(options: Options, target: "Target") -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        for var, site in sites_of(graph, options, target.prices):
-            graph.replace(var, ir.call(select(site, target), graph.arguments(var), var.ty))
-
-    return graph_pass("SelectFormats", rewrite)
+@block_pass
+def select_formats(graph: Graph, options: Options, target: "Target") -> None:
+    for var, site in sites_of(graph, options, target.prices):
+        graph.respecify(var, select(site, target))
 
 
 def select(site: Site, target: "Target") -> Layer:

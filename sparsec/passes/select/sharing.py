@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 import tvm
 from tvm import relax
 
-from sparsec import ir
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, graph_pass, values_of
+from sparsec.passes.graph import Graph, block_pass, graphs_of, module_pass, values_of
 from sparsec.passes.select.formats import select
 from sparsec.passes.select.site import Site, sites_of
 
@@ -21,26 +20,23 @@ if TYPE_CHECKING:
 _BY_DEMAND = ("fixed", "sequence", "batch", "generation")  # a format for a later one serves the earlier ones
 
 
-def share_between_branches(options: Options, target: "Target") -> tvm.transform.Pass:
+@module_pass
+def share_between_branches(module: tvm.IRModule, options: Options, target: "Target") -> tvm.IRModule:
     """A merged decoder has each weight in both branches of an If, one for many tokens and one for few."""
-
-    def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        values = values_of(module["main"].body)
-        if not any(isinstance(value, relax.If) and not value.false_branch.body.same_as(value.cond) for value in values):
-            return module
-        groups = defaultdict(list)
-        for site in _sites(module, options, target):
-            groups[_values_key(site.layer)].append(site)
-        leaders = {key: _leader(sites, target) for key, sites in groups.items() if len(sites) > 1}
-        return _following(lambda layer: leaders.get(_values_key(layer)), options, target)(module)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="ShareBetweenBranches")
+    values = values_of(module["main"].body)
+    if not any(isinstance(value, relax.If) and not value.false_branch.body.same_as(value.cond) for value in values):
+        return module
+    groups = defaultdict(list)
+    for site in _sites(module, options, target):
+        groups[_values_key(site.layer)].append(site)
+    leaders = {key: _leader(sites, target) for key, sites in groups.items() if len(sites) > 1}
+    return _share_formats(lambda layer: leaders.get(_values_key(layer)), options, target)(module)
 
 
 def share_with(planned: tvm.IRModule, options: Options, target: "Target") -> tvm.transform.Pass:
     """For another program of the same model."""
     leaders = {_place_key(site.layer): site for site in _sites(planned, options, target)}
-    return _following(lambda layer: leaders.get(_place_key(layer)), options, target)
+    return _share_formats(lambda layer: leaders.get(_place_key(layer)), options, target)
 
 
 def _values_key(layer: Layer) -> tuple[object, ...]:
@@ -55,13 +51,7 @@ def _place_key(layer: Layer) -> tuple[object, ...]:
 
 
 def _sites(module: tvm.IRModule, options: Options, target: "Target") -> list[Site]:
-    found: list[Site] = []
-
-    def collect(graph: Graph) -> None:
-        found.extend(site for _, site in sites_of(graph, options, target.prices))
-
-    graph_pass("ListSites", collect)(module)
-    return found
+    return [site for graph in graphs_of(module) for _, site in sites_of(graph, options, target.prices)]
 
 
 def _leader(sites: list[Site], target: "Target") -> Site:
@@ -72,14 +62,12 @@ def _leader(sites: list[Site], target: "Target") -> Site:
     return site
 
 
-def _following(leader_of: Callable[[Layer], Site | None], options: Options, target: "Target") -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        for var, site in sites_of(graph, options, target.prices):
-            leader = leader_of(site.layer)
-            if leader and (layer := _in_format_of(leader, site, target)):
-                graph.replace(var, ir.call(layer, graph.arguments(var), var.ty))
-
-    return graph_pass("ShareFormats", rewrite)
+@block_pass
+def _share_formats(graph: Graph, leader_of: Callable[[Layer], Site | None], options: Options, target: "Target") -> None:
+    for var, site in sites_of(graph, options, target.prices):
+        leader = leader_of(site.layer)
+        if leader and (layer := _in_format_of(leader, site, target)):
+            graph.respecify(var, layer)
 
 
 def _in_format_of(leader: Site, site: Site, target: "Target") -> Layer | None:

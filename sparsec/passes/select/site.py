@@ -74,7 +74,7 @@ class Site:
 
 
 def sites_of(graph: Graph, options: Options, prices: Mapping[str, Any]) -> Iterator[tuple[Var, Site]]:
-    layers = {var: layer for var in graph if (layer := graph.spec(var, Layer))}
+    layers = dict(graph.each(Layer))
     cached = sum(layer.weight.size * Widened(layer.stored).value_bytes for layer in layers.values()) <= CACHED_BYTES
     for var, layer in layers.items():
         x = graph.arguments(var)[0]

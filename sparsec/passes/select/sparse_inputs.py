@@ -9,24 +9,22 @@ from sparsec import ir
 from sparsec.errors import OptionError
 from sparsec.ops import Linear, SparseProduct
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, graph_pass, module_pass
 from sparsec.passes.shapes import is_float_tensor, is_view, same_shape
 
 
-def mark_sparse_inputs(options: Options) -> tvm.transform.Pass:
-    def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        inputs = [_parameter(module["main"], name) for name in dict.fromkeys(options.sparse_inputs)]
+@module_pass
+def mark_sparse_inputs(module: tvm.IRModule, options: Options) -> tvm.IRModule:
+    inputs = [_parameter(module["main"], name) for name in dict.fromkeys(options.sparse_inputs)]
 
-        def rewrite(graph: Graph) -> None:
-            for x in inputs:
-                for var in _products(graph, x, x.name):
-                    layer = graph.spec(var, Linear)
-                    spec = replace(layer, sparse_input=True) if layer else SparseProduct()
-                    graph.replace(var, ir.call(spec, [x, *graph.arguments(var)[1:]], var.ty))
+    def rewrite(graph: Graph) -> None:
+        for x in inputs:
+            for var in _products(graph, x, x.name):
+                layer = graph.spec(var, Linear)
+                spec = replace(layer, sparse_input=True) if layer else SparseProduct()
+                graph.respecify(var, spec, [x, *graph.arguments(var)[1:]])
 
-        return graph_pass("MarkSparseInputs", rewrite)(module) if inputs else module
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="MarkSparseInputs")
+    return graph_pass("MarkSparseInputs", rewrite)(module) if inputs else module
 
 
 def _parameter(main: relax.Function, name: str) -> Var:

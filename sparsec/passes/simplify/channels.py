@@ -8,27 +8,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.epilogues.step import known_results
 from sparsec.ops import Convolution
 from sparsec.passes.geometry import POOLS
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.shapes import float_tensor
 from sparsec.sparsity.matrix import Matrix
 
 Levels = np.ndarray  # for each channel, the value that all its pixels have, or NaN if they vary
 
 
-def remove_channels() -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        # A filter that goes may have been the last reader of an earlier channel.
-        while sum(_shrink(graph, web) for web in _webs(graph)):
-            pass
-
-    return graph_pass("RemoveChannels", rewrite)
+@block_pass
+def remove_channels(graph: Graph) -> None:
+    # A filter that goes may have been the last reader of an earlier channel.
+    while sum(_shrink(graph, web) for web in _webs(graph)):
+        pass
 
 
 def _layer(graph: Graph, var: relax.Expr) -> Convolution | None:
@@ -126,7 +123,7 @@ def _rebuild(graph: Graph, web: Sequence[Var], readers: dict[Var, Convolution], 
             value = relax.Call(f"relax.{graph.operator(var)}", arguments(var), graph.attributes(var))
         narrow[var] = graph.emit(value, var)
     for reader, layer in readers.items():
-        graph.replace(reader, ir.call(layer, arguments(reader), reader.ty))
+        graph.respecify(reader, layer, arguments(reader))
 
 
 def _filters(graph: Graph, reader: Var) -> np.ndarray:

@@ -3,32 +3,29 @@
 import math
 from dataclasses import fields, replace
 
-import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.ops import Convolution, Layer, Linear
 from sparsec.ops.windows import SumWindows
 from sparsec.passes.geometry import POOLS
-from sparsec.passes.graph import Graph, Var, graph_pass
-from sparsec.passes.shapes import float_tensor, is_view, reshaped, same_shape
+from sparsec.passes.graph import Graph, Var, block_pass
+from sparsec.passes.shapes import before_swap, float_tensor, reshaped, same_shape, unviewed
 
 _FEW_PIXELS = 16  # would leave a tile's lanes empty
 
 
-def simplify_convolutions() -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        for var in graph:
-            if layer := graph.spec(var, Convolution):
-                _absorb_padding(graph, var, layer)
-            if (layer := graph.spec(var, Convolution)) and _sees_whole_image(layer, graph.arguments(var)[0]):
-                _as_linear(graph, var, layer)
-            if graph.operator(var) in POOLS:
-                _reduce_whole_image(graph, var)
-            if graph.spec(var, SumWindows):
-                _keep_channels_first(graph, graph.arguments(var)[0])
-
-    return graph_pass("SimplifyConvolutions", rewrite)
+@block_pass
+def simplify_convolutions(graph: Graph) -> None:
+    for var in graph:
+        if layer := graph.spec(var, Convolution):
+            _absorb_padding(graph, var, layer)
+        if (layer := graph.spec(var, Convolution)) and _sees_whole_image(layer, graph.arguments(var)[0]):
+            _as_linear(graph, var, layer)
+        if graph.operator(var) in POOLS:
+            _reduce_whole_image(graph, var)
+        if graph.spec(var, SumWindows):
+            _keep_channels_first(graph, graph.arguments(var)[0])
 
 
 def _absorb_padding(graph: Graph, var: Var, layer: Convolution) -> None:
@@ -40,7 +37,7 @@ def _absorb_padding(graph: Graph, var: Var, layer: Convolution) -> None:
     widths = [int(width) for width in pad.pad_width]
     if pad.pad_mode == "constant" and pad.pad_value == 0 and not any(widths[:4]):
         pads = tuple(own + more for own, more in zip(layer.pads, widths[4::2] + widths[5::2], strict=True))
-        graph.replace(var, ir.call(replace(layer, pads=pads), [graph.arguments(x)[0], *operands], var.ty))
+        graph.respecify(var, replace(layer, pads=pads), [graph.arguments(x)[0], *operands])
 
 
 def _reduce_whole_image(graph: Graph, var: Var) -> None:
@@ -57,28 +54,19 @@ def _reduce_whole_image(graph: Graph, var: Var) -> None:
 
 def _keep_channels_first(graph: Graph, columns: relax.Expr) -> None:
     """A transposed convolution's product is a linear layer between transpositions, which a 1×1 window spares."""
-    while is_view(graph, columns):
-        columns = graph.arguments(columns)[0]
-    product = _before_swap(graph, columns)
+    columns = unviewed(graph, columns)
+    product = before_swap(graph, columns)
     layer = None if product is None else graph.spec(product, Linear)
     if not layer or type(layer) is not Linear or layer.epilogue:
         return
     *leading, outputs, pixels = shape = ir.shape_of(columns)
     few = isinstance(pixels, int) and pixels < _FEW_PIXELS
-    if not few and (x := _before_swap(graph, graph.arguments(product)[0])) is not None:
+    if not few and (x := before_swap(graph, graph.arguments(product)[0])) is not None:
         image = reshaped(graph, x, [math.prod(leading), layer.weight.shape[1], pixels], columns)
         own = {field.name: getattr(layer, field.name) for field in fields(Layer)}
         pointwise = Convolution(**own, window=(1,), strides=(1,), dilations=(1,), groups=1, pads=(0, 0))
         result = graph.emit(ir.call(pointwise, [image], float_tensor(math.prod(leading), outputs, pixels)), columns)
         graph.replace(columns, relax.op.reshape(result, shape))
-
-
-def _before_swap(graph: Graph, var: relax.Expr) -> relax.Expr | None:
-    """The tensor whose last two axes it has swapped."""
-    if graph.operator(var) != "permute_dims" or (axes := graph.attributes(var).axes) is None:
-        return None
-    rank = var.ty.ndim
-    return graph.arguments(var)[0] if list(map(int, axes)) == [*range(rank - 2), rank - 1, rank - 2] else None
 
 
 def _sees_whole_image(layer: Convolution, x: relax.Expr) -> bool:

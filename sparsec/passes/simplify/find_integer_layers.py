@@ -21,8 +21,8 @@ def find_integer_layers() -> tvm.transform.Pass:
     """Roundings that change nothing are dropped, as are those that only linear layers read, which round anyway."""
 
     def rewrite(graph: Graph) -> None:
-        for var in graph:
-            if (layer := graph.spec(var, Layer)) and type(layer) in _INTEGER_KINDS:
+        for var, layer in graph.each(Layer):
+            if type(layer) in _INTEGER_KINDS:
                 _mark(graph, var, layer)
         idle = [var for var in graph if graph.spec(var, FakeQuantise) and _is_idle(graph, var)]
         for var in idle:
@@ -47,10 +47,9 @@ def only_feeds(graph: Graph, var: Var, kind: type[IntegerLayer], rounding: FakeQ
 def _share_roundings(graph: Graph) -> None:
     """Some files quantise a tensor once for each of its readers."""
     first: dict[tuple[relax.Expr, FakeQuantise], Var] = {}
-    for var in graph:
-        if rounding := graph.spec(var, FakeQuantise):
-            if not (earlier := first.setdefault((graph.arguments(var)[0], rounding), var)).same_as(var):
-                graph.replace(var, earlier)
+    for var, rounding in graph.each(FakeQuantise):
+        if not (earlier := first.setdefault((graph.arguments(var)[0], rounding), var)).same_as(var):
+            graph.replace(var, earlier)
 
 
 def _mark(graph: Graph, var: Var, layer: Layer) -> None:
@@ -64,7 +63,7 @@ def _mark(graph: Graph, var: Var, layer: Layer) -> None:
         source = reshaped(graph, graph.arguments(found)[0], ir.shape_of(source), var)
     own = {field.name: getattr(layer, field.name) for field in fields(layer)}
     marked = _INTEGER_KINDS[type(layer)](**own, rounding=FakeQuantise(rounding.grid))
-    graph.replace(var, ir.call(marked, [source, *operands], var.ty))
+    graph.respecify(var, marked, [source, *operands])
 
 
 def _rounded_at(graph: Graph, tensor: relax.Expr) -> Var | None:

@@ -18,8 +18,8 @@ from sparsec.passes.shapes import is_view
 
 def move_fake_quantise() -> tvm.transform.Pass:
     def rewrite(graph: Graph) -> None:
-        for var in graph:
-            if (rounding := graph.spec(var, FakeQuantise)) and rounding.grid and graph.only_user(var) is not None:
+        for var, rounding in graph.each(FakeQuantise):
+            if rounding.grid and graph.only_user(var) is not None:
                 if graph.operator(graph.arguments(var)[0]) == "matmul":
                     _sink(graph, var, rounding)
                 elif _is_multiplied(graph, var):
@@ -61,5 +61,5 @@ def _sink(graph: Graph, var: Var, rounding: FakeQuantise) -> None:
     while _moves(graph, user := graph.only_user(last)):
         last = user
     if not last.same_as(var):
-        graph.replace(last, ir.call(rounding, [graph.emit(graph.value(last), last)], last.ty))
+        graph.respecify(last, rounding, [graph.emit(graph.value(last), last)])
         graph.replace(var, graph.arguments(var)[0])

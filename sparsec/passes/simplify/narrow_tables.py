@@ -3,12 +3,11 @@
 from functools import cache
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from sparsec import ir
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, graph_pass
+from sparsec.passes.graph import Graph, block_pass
 from sparsec.passes.simplify.narrow_weights import rounded
 from sparsec.schedules.cpu.encodings.widened import Widened
 from sparsec.sparsity.matrix import Matrix
@@ -16,22 +15,19 @@ from sparsec.sparsity.matrix import Matrix
 _SMALLEST = 1 << 12  # values
 
 
-def narrow_tables(options: Options) -> tvm.transform.Pass:
+@block_pass
+def narrow_tables(graph: Graph, options: Options) -> None:
     """As the user asked, or else to a half-precision type that holds every value, as that of an fp16 file does."""
-
-    def rewrite(graph: Graph) -> None:
-        narrow = cache(_narrow)
-        for var in graph:
-            if graph.operator(var) != "take" or graph.attributes(var).axis != 0:
-                continue
-            table, indices = graph.arguments(var)
-            if found := narrow(table, options.weights):
-                mode = graph.attributes(var).mode
-                rows, *scales = (graph.emit(relax.op.take(part, indices, 0, mode), var) for part in found)
-                wide = relax.op.astype(rows, "float32")
-                graph.replace(var, relax.op.multiply(graph.emit(wide, var), scales[0]) if scales else wide)
-
-    return graph_pass("NarrowTables", rewrite)
+    narrow = cache(_narrow)
+    for var in graph:
+        if graph.operator(var) != "take" or graph.attributes(var).axis != 0:
+            continue
+        table, indices = graph.arguments(var)
+        if found := narrow(table, options.weights):
+            mode = graph.attributes(var).mode
+            rows, *scales = (graph.emit(relax.op.take(part, indices, 0, mode), var) for part in found)
+            wide = relax.op.astype(rows, "float32")
+            graph.replace(var, relax.op.multiply(graph.emit(wide, var), scales[0]) if scales else wide)
 
 
 def _narrow(table: relax.Expr, asked: str | None) -> list[relax.Expr]:

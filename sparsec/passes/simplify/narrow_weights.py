@@ -5,13 +5,11 @@ from functools import cache
 
 import numpy as np
 import scipy.sparse
-import tvm
 
-from sparsec import ir
 from sparsec.epilogues import Bias, Scale
 from sparsec.ops import Layer
 from sparsec.options import Options
-from sparsec.passes.graph import Graph, graph_pass
+from sparsec.passes.graph import Graph, block_pass
 from sparsec.schedules.cpu.encodings.widened import WIDENED_TYPES, Widened
 from sparsec.sparsity.matrix import Matrix
 from sparsec.sparsity.quantised import QuantisedMatrix
@@ -25,15 +23,13 @@ class Narrow:
     scales: np.ndarray | None = None  # of its rows
 
 
-def narrow_weights(options: Options) -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        narrow = cache(_narrow)  # layers that share a weight go on sharing it
-        for var in graph:
-            if (layer := graph.spec(var, Layer)) and layer.stored == "float32":
-                if found := narrow(layer.weight, layer.origin.dtype, options.weights):
-                    graph.replace(var, ir.call(_with_weight(layer, found), graph.arguments(var), var.ty))
-
-    return graph_pass("NarrowWeights", rewrite)
+@block_pass
+def narrow_weights(graph: Graph, options: Options) -> None:
+    narrow = cache(_narrow)  # layers that share a weight go on sharing it
+    for var, layer in graph.each(Layer):
+        if layer.stored == "float32":
+            if found := narrow(layer.weight, layer.origin.dtype, options.weights):
+                graph.respecify(var, _with_weight(layer, found))
 
 
 def _with_weight(layer: Layer, narrow: Narrow) -> Layer:

@@ -9,7 +9,7 @@ from sparsec import ir
 from sparsec.ops import Chain, Linear
 from sparsec.ops.attention import Attention
 from sparsec.ops.quantised import FakeQuantise, IntegerLayer
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.shapes import (
     features_of,
     float_tensor,
@@ -24,15 +24,13 @@ from sparsec.passes.tokenwise import axes_of, rebuilt, tensors_of
 _LONG = 1 << 31
 
 
-def pick_tokens_early() -> tvm.transform.Pass:
-    def rewrite(graph: Graph) -> None:
-        pending = list(graph)[::-1]
-        while pending:
-            if _picks_few(graph, pick := pending.pop()) and graph.only_user(graph.arguments(pick)[0]) is not None:
-                steps = _steps_before(graph, pick)
-                pending += _move_before(graph, pick, steps) if steps else _ask_fewer_queries(graph, pick)
-
-    return graph_pass("PickTokensEarly", rewrite)
+@block_pass
+def pick_tokens_early(graph: Graph) -> None:
+    pending = list(graph)[::-1]
+    while pending:
+        if _picks_few(graph, pick := pending.pop()) and graph.only_user(graph.arguments(pick)[0]) is not None:
+            steps = _steps_before(graph, pick)
+            pending += _move_before(graph, pick, steps) if steps else _ask_fewer_queries(graph, pick)
 
 
 def _picks_few(graph: Graph, var: Var) -> bool:
@@ -86,9 +84,9 @@ def _move_before(graph: Graph, pick: Var, steps: list[Var]) -> list[Var]:
         return picked[tensor]
 
     for step in steps:
-        if spec := graph.spec(step, object):
-            result = relax.TensorType([*ir.shape_of(pick)[:-1], ir.shape_of(step)[-1]], ir.dtype_of(step))
-            picked[step] = graph.emit(ir.call(spec, list(map(of_picked, graph.arguments(step))), result), pick)
+        if graph.spec(step, object):
+            shape = [*ir.shape_of(pick)[:-1], ir.shape_of(step)[-1]]
+            picked[step] = graph.emit(rebuilt(graph, step, list(map(of_picked, graph.arguments(step))), shape), pick)
     graph.replace(pick, relax.op.reshape(of_picked(whole), ir.shape_of(pick)))
     return picks
 

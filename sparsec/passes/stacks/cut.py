@@ -14,7 +14,7 @@ from sparsec.ir import Size
 from sparsec.ops.weights import StoredWeight
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.products import Product
-from sparsec.passes.shapes import is_view, reshaped, same_size
+from sparsec.passes.shapes import is_view, reshaped, same_size, unviewed
 from sparsec.passes.slices import sliced_axis
 from sparsec.passes.tokenwise import Tokens, argument_axes, rebuilt, shape_of, tensors_of
 from sparsec.sparsity.matrix import Matrix
@@ -136,12 +136,6 @@ class Cut(ABC):
         rank = 0 if is_view(self.graph, var) else len(shape_of(var))
         pairs = zip(self._operands(var), axes or (), strict=False)
         return bool(axes) and all(members[x] == own and len(shape_of(x)) >= rank for x, own in pairs if x in members)
-
-
-def unviewed(graph: Graph, tensor: relax.Expr) -> relax.Expr:
-    while is_view(graph, tensor):
-        tensor = graph.arguments(tensor)[0]
-    return tensor
 
 
 def _moves_nothing(graph: Graph, var: Var, shape: Sequence[Size]) -> bool:

@@ -13,8 +13,8 @@ from sparsec.ir import Size
 from sparsec.ops.weights import ROUTED, StoredWeight
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.products import Choice, Product, choice_of
-from sparsec.passes.shapes import same_shape, simplified
-from sparsec.passes.stacks.cut import Cut, unviewed
+from sparsec.passes.shapes import same_shape, simplified, unviewed
+from sparsec.passes.stacks.cut import Cut
 from sparsec.passes.tokenwise import Tokens, shape_of
 
 

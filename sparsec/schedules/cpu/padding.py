@@ -1,17 +1,16 @@
 """Work out which tokens of a padded batch must be computed."""
 
-from functools import cache
-
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from sparsec.schedules.cpu.default.work import spread
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Pointer,
     Register,
-    function,
     index,
+    kernel,
     let,
     loop,
     remainder,
@@ -25,38 +24,34 @@ HIDDEN = 9000.0  # a key is hidden by a mask value this far below its query's hi
 _LANES = 8
 
 
-@cache
-def keep_tokens(mask_count: int) -> tirx.PrimFunc:
+@kernel("keep_tokens")
+def keep_tokens(f: Function, mask_count: int) -> None:
     """(batch, length, wanted, *masks, slots, rows, offsets, count): the wanted tokens, and all that those can see.
 
     Each mask comes with the sizes of its first three axes. `slots` has each token's place among the kept ones, `rows`
     each kept one's place in the batch, and `offsets` each sequence's first slot. Unless the batch is empty, some token
     is kept, so every slot is valid.
     """
-    with function("keep_tokens", mask_count) as f:
-        batch, length, wanted = f.integer("batch"), f.integer("length"), f.pointer("wanted")
-        masks = [(f.pointer("mask"), [f.integer("size") for _ in range(3)]) for _ in range(mask_count)]
-        slots, rows, offsets, count = (f.pointer(name, "int64") for name in ("slots", "rows", "offsets", "count"))
-        with spread(batch, batch * length * length) as sequence:
-            kept, followed = scratch(length + 1), slots + let(sequence * length)
-            with loop(length) as token:
-                kept[token], followed[token] = wanted[sequence * length + token], index(0)
-            # Each kept token is followed once, to the keys that it sees.
-            done, before = Register(index(0)), Register(index(-1))
-            with T.While(done.get() > before.get()):
-                before.set(done.get())
-                with loop(length) as token, when(tirx.And(kept[token] > splat(0.0, 1), followed[token] < 1)):
-                    for mask, (sequences, heads, queries) in masks:
-                        with when(tirx.Or(queries > 1, done.get() < 1)), loop(heads) as head:
-                            matrix = smaller(sequence, sequences - 1) * heads + head
-                            _keep_seen(
-                                mask + let((matrix * queries + smaller(token, queries - 1)) * length), kept, length
-                            )
-                    followed[token] = index(1)
-                    done.add(index(1))
-        _number(batch, length, slots, rows, offsets)
-        count[0] = offsets[batch]
-    return f.built
+    batch, length, wanted = f.integer("batch"), f.integer("length"), f.pointer("wanted")
+    masks = [(f.pointer("mask"), [f.integer("size") for _ in range(3)]) for _ in range(mask_count)]
+    slots, rows, offsets, count = f.pointers("slots", "rows", "offsets", "count", dtype="int64")
+    with spread(batch, batch * length * length) as sequence:
+        kept, followed = scratch(length + 1), slots + let(sequence * length)
+        with loop(length) as token:
+            kept[token], followed[token] = wanted[sequence * length + token], index(0)
+        # Each kept token is followed once, to the keys that it sees.
+        done, before = Register(index(0)), Register(index(-1))
+        with T.While(done.get() > before.get()):
+            before.set(done.get())
+            with loop(length) as token, when(tirx.And(kept[token] > splat(0.0, 1), followed[token] < 1)):
+                for mask, (sequences, heads, queries) in masks:
+                    with when(tirx.Or(queries > 1, done.get() < 1)), loop(heads) as head:
+                        matrix = smaller(sequence, sequences - 1) * heads + head
+                        _keep_seen(mask + let((matrix * queries + smaller(token, queries - 1)) * length), kept, length)
+                followed[token] = index(1)
+                done.add(index(1))
+    _number(batch, length, slots, rows, offsets)
+    count[0] = offsets[batch]
 
 
 def _keep_seen(row: Pointer, kept: Pointer, length: Expr) -> None:

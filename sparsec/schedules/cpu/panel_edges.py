@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 from tvm import tirx
 
@@ -10,11 +9,12 @@ from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.panels import PANEL, width_of
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Index,
     ceil_div,
     divide,
-    function,
     invoke,
+    kernel,
     let,
     loop,
     parallel,
@@ -34,57 +34,51 @@ _ROUNDS = (
 _ORDER = (0, 2, 1, 3, 4, 6, 5, 7)  # in which the rounds leave the columns
 
 
-@cache
-def to_panels_kernel(cpu: Cpu) -> tirx.PrimFunc:
+@kernel("to_panels")
+def to_panels_kernel(f: Function, cpu: Cpu) -> None:
     """(tokens, features, rows, panels). Lanes between the last token and the width get zeros."""
-    with function("to_panels", cpu) as f:
-        tokens, features = f.integer("tokens"), f.integer("features")
-        rows, panels = f.pointer("rows"), f.pointer("panels")
-        with _blocks(tokens, features) as (panel, held, first, count):
-            block = panels + (panel * features + first) * PANEL
-            with loop(held - remainder(held, _SIDE), width_of(panel, tokens, cpu), _SIDE) as token, loop(count) as row:
-                block[row * PANEL + token] = splat(0.0, _SIDE)
-            invoke(transpose_routine(), rows + panel * PANEL * features + first, features, block, PANEL, held, count)
-    return f.built
+    tokens, features = f.integer("tokens"), f.integer("features")
+    rows, panels = f.pointer("rows"), f.pointer("panels")
+    with _blocks(tokens, features) as (panel, held, first, count):
+        block = panels + (panel * features + first) * PANEL
+        with loop(held - remainder(held, _SIDE), width_of(panel, tokens, cpu), _SIDE) as token, loop(count) as row:
+            block[row * PANEL + token] = splat(0.0, _SIDE)
+        invoke(transpose_routine(), rows + panel * PANEL * features + first, features, block, PANEL, held, count)
 
 
-@cache
-def from_panels_kernel() -> tirx.PrimFunc:
+@kernel("from_panels")
+def from_panels_kernel(f: Function) -> None:
     """(tokens, features, start, stored, panels, rows): the features from `start`, of the `stored` in a panel."""
-    with function("from_panels", ()) as f:
-        tokens, features, start, stored = (f.integer(name) for name in ("tokens", "features", "start", "stored"))
-        panels, rows = f.pointer("panels"), f.pointer("rows")
-        with _blocks(tokens, features) as (panel, held, first, count):
-            block = panels + (panel * stored + start + first) * PANEL
-            with loop(0, count, PANEL) as done:  # in squares, so that both sides use whole cache lines
-                result = rows + panel * PANEL * features + first + done
-                part = smaller(count - done, PANEL)
-                invoke(transpose_routine(), block + done * PANEL, PANEL, result, features, part, held)
-    return f.built
+    tokens, features, start, stored = f.integers("tokens", "features", "start", "stored")
+    panels, rows = f.pointer("panels"), f.pointer("rows")
+    with _blocks(tokens, features) as (panel, held, first, count):
+        block = panels + (panel * stored + start + first) * PANEL
+        with loop(0, count, PANEL) as done:  # in squares, so that both sides use whole cache lines
+            result = rows + panel * PANEL * features + first + done
+            part = smaller(count - done, PANEL)
+            invoke(transpose_routine(), block + done * PANEL, PANEL, result, features, part, held)
 
 
-@cache
-def transpose_routine() -> tirx.PrimFunc:
+@kernel("transpose_block")
+def transpose_routine(f: Function) -> None:
     """(source, source stride, result, result stride, rows, columns). It touches nothing outside either matrix."""
-    with function("transpose_block", ()) as f:
-        source, source_stride = f.pointer("source"), f.integer("source_stride")
-        result, result_stride = f.pointer("result"), f.integer("result_stride")
-        rows, columns = f.integer("rows"), f.integer("columns")
-        whole_rows, whole_columns = (let(size - remainder(size, _SIDE)) for size in (rows, columns))
+    source, source_stride = f.pointer("source"), f.integer("source_stride")
+    result, result_stride = f.pointer("result"), f.integer("result_stride")
+    rows, columns = f.integer("rows"), f.integer("columns")
+    whole_rows, whole_columns = (let(size - remainder(size, _SIDE)) for size in (rows, columns))
 
-        def one_by_one(row: Expr, first_column: Index) -> None:
-            with loop(first_column, columns) as column:
-                result[column * result_stride + row] = source[row * source_stride + column]
+    def one_by_one(row: Expr, first_column: Index) -> None:
+        with loop(first_column, columns) as column:
+            result[column * result_stride + row] = source[row * source_stride + column]
 
-        with loop(0, whole_columns, _SIDE) as column, loop(0, whole_rows, _SIDE) as row:
-            square = [let(source.load((row + r) * source_stride + column, _SIDE)) for r in range(_SIDE)]
-            for c, vector in enumerate(_transposed(square)):
-                result[(column + c) * result_stride + row] = vector
-        with loop(whole_rows) as row:
-            one_by_one(row, whole_columns)
-        with loop(whole_rows, rows) as row:
-            one_by_one(row, 0)
-    return f.built
+    with loop(0, whole_columns, _SIDE) as column, loop(0, whole_rows, _SIDE) as row:
+        square = [let(source.load((row + r) * source_stride + column, _SIDE)) for r in range(_SIDE)]
+        for c, vector in enumerate(_transposed(square)):
+            result[(column + c) * result_stride + row] = vector
+    with loop(whole_rows) as row:
+        one_by_one(row, whole_columns)
+    with loop(whole_rows, rows) as row:
+        one_by_one(row, 0)
 
 
 def _transposed(square: Sequence[Expr]) -> list[Expr]:

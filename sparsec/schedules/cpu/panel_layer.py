@@ -1,7 +1,7 @@
 """A linear layer with its epilogue, as one kernel on token panels."""
 
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 
 from tvm import tirx
 
@@ -19,9 +19,9 @@ from sparsec.schedules.tir import (
     Pointer,
     ceil_div,
     divide,
-    function,
     index,
     invoke,
+    kernel,
     let,
     loop,
     parallel,
@@ -79,61 +79,59 @@ class _StageCode:
         return self.table + number * (2 + len(self.stage.dtypes))
 
 
-@cache
+@kernel("{main.format.name}_layer")
 def layer_kernel(
-    main: Stage, side: Stage | None, handover: Handover | None, cpu: Cpu, widths: tuple[int, ...]
-) -> tirx.PrimFunc:
+    f: Function, main: Stage, side: Stage | None, handover: Handover | None, cpu: Cpu, widths: tuple[int, ...]
+) -> None:
     """(tokens, inputs, outputs, bands, x, *main, *side, the handover's grid and factors, y).
 
     A side stage multiplies the same x, has the same bands, and gives the main stage its first operand, as the two
     halves of a gated layer do. Its result never leaves the thread's cache.
     """
-    with function(f"{main.format.name}_layer", (main, side, handover, cpu, widths)) as f:
-        tokens, inputs, outputs, bands = (f.integer(name) for name in ("tokens", "inputs", "outputs", "bands"))
-        x = f.pointer("x")
-        code = _StageCode(f, "main", main, outputs, main.steps.operand_count - bool(side))
-        side_code = side and _StageCode(f, "side", side, outputs, side.steps.operand_count)
-        grid, factors = map(f.pointer, ("grid", "factors")) if handover else (x, x)
-        y, lines = f.pointer("y"), main.format.conversion.lines(inputs) if main.format.conversion else inputs
+    tokens, inputs, outputs, bands = f.integers("tokens", "inputs", "outputs", "bands")
+    x = f.pointer("x")
+    code = _StageCode(f, "main", main, outputs, main.steps.operand_count - bool(side))
+    side_code = side and _StageCode(f, "side", side, outputs, side.steps.operand_count)
+    grid, factors = f.pointers("grid", "factors") if handover else (x, x)
+    y, lines = f.pointer("y"), main.format.conversion.lines(inputs) if main.format.conversion else inputs
 
-        def compute_band(panel: Expr, band: Expr) -> None:
-            on, source = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), x + panel * lines * PANEL
-            row, rows = code.band(band)
-            data = code.data.at(panel, row)
-            if side_code:
-                held = scratch(rows * PANEL)
-                side_code.compute(on, source, inputs, tokens - panel * PANEL, held, band, side_code.data.at(panel, row))
-                data = StepData(data.constants, outputs, [held, *data.operands])
-            result = scratch(rows * PANEL) if handover else y + (panel * outputs + row) * PANEL
-            code.compute(on, source, inputs, tokens - panel * PANEL, result, band, data)
-            if handover:
-                converted, own = (
-                    y + panel * handover.conversion.lines(outputs) * PANEL,
-                    factors if handover.scaled else None,
-                )
-                handover.conversion.convert(cpu, result, (row, rows), outputs, on.width, converted, grid, own)
+    def compute_band(panel: Expr, band: Expr) -> None:
+        on, source = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), x + panel * lines * PANEL
+        row, rows = code.band(band)
+        data = code.data.at(panel, row)
+        if side_code:
+            held = scratch(rows * PANEL)
+            side_code.compute(on, source, inputs, tokens - panel * PANEL, held, band, side_code.data.at(panel, row))
+            data = StepData(data.constants, outputs, [held, *data.operands])
+        result = scratch(rows * PANEL) if handover else y + (panel * outputs + row) * PANEL
+        code.compute(on, source, inputs, tokens - panel * PANEL, result, band, data)
+        if handover:
+            converted, own = (
+                y + panel * handover.conversion.lines(outputs) * PANEL,
+                factors if handover.scaled else None,
+            )
+            handover.conversion.convert(cpu, result, (row, rows), outputs, on.width, converted, grid, own)
 
-        def finish_panel(panel: Expr) -> None:
-            on, result = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), y + panel * outputs * PANEL
-            on.run(code.whole, result, result, outputs, code.data.at(panel, 0).after(code.banded))
+    def finish_panel(panel: Expr) -> None:
+        on, result = PanelSteps(cpu, widths, width_of(panel, tokens, cpu)), y + panel * outputs * PANEL
+        on.run(code.whole, result, result, outputs, code.data.at(panel, 0).after(code.banded))
 
-        panels = let(ceil_div(tokens, PANEL))
-        if not code.whole:
-            with parallel(panels * bands) as task:
-                compute_band(let(divide(task, bands)), let(remainder(task, bands)))
-        else:
-            assert not side and not handover
-            # A thread that has a whole panel normalises it while it is still in cache.
-            threads = thread_count()
-            shares_evenly = remainder(tokens, threads * PANEL) == 0  # a narrow last panel would leave a thread idle
-            by_panel = tirx.any(threads == 1, shares_evenly, panels >= 8 * threads)
-            parts = let(tirx.Select(by_panel, index(1), bands))
-            with parallel(panels * parts) as task:
-                panel, first = let(divide(task, parts)), let(remainder(task, parts))
-                with loop(first, first + divide(bands, parts)) as band:
-                    compute_band(panel, band)
-                with when(parts == 1):
-                    finish_panel(panel)
-            with when(parts > 1), parallel(panels) as panel:
+    panels = let(ceil_div(tokens, PANEL))
+    if not code.whole:
+        with parallel(panels * bands) as task:
+            compute_band(let(divide(task, bands)), let(remainder(task, bands)))
+    else:
+        assert not side and not handover
+        # A thread that has a whole panel normalises it while it is still in cache.
+        threads = thread_count()
+        shares_evenly = remainder(tokens, threads * PANEL) == 0  # a narrow last panel would leave a thread idle
+        by_panel = tirx.any(threads == 1, shares_evenly, panels >= 8 * threads)
+        parts = let(tirx.Select(by_panel, index(1), bands))
+        with parallel(panels * parts) as task:
+            panel, first = let(divide(task, parts)), let(remainder(task, parts))
+            with loop(first, first + divide(bands, parts)) as band:
+                compute_band(panel, band)
+            with when(parts == 1):
                 finish_panel(panel)
-    return f.built
+        with when(parts > 1), parallel(panels) as panel:
+            finish_panel(panel)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from tvm import tirx
 
@@ -10,7 +9,7 @@ from sparsec.epilogues import Norm
 from sparsec.epilogues.sequence import Steps
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.panels import PANEL, chunks, for_width
-from sparsec.schedules.tir import Expr, Index, Pointer, Register, function, invoke, let, loop, splat
+from sparsec.schedules.tir import Expr, Function, Index, Pointer, Register, invoke, kernel, let, loop, splat
 
 
 @dataclass(frozen=True)
@@ -45,35 +44,33 @@ class PanelSteps:
         invoke(routine, source or result, result, rows, self.width, data.constants, data.features, *operands)
 
 
-@cache
-def _routine(steps: Steps, from_zero: bool, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
+@kernel("panel_steps")
+def _routine(f: Function, steps: Steps, from_zero: bool, cpu: Cpu, widths: tuple[int, ...]) -> None:
     norm = steps.steps[0] if steps and isinstance(steps.steps[0], Norm) else None
-    with function("panel_steps", (steps, from_zero, cpu, widths)) as f:
-        source, result = f.pointer("source"), f.pointer("result")
-        rows, width = f.integer("rows"), f.integer("width")
-        constants, features = f.pointer("constants"), f.integer("features")
-        operands = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
+    source, result = f.pointer("source"), f.pointer("result")
+    rows, width = f.integer("rows"), f.integer("width")
+    constants, features = f.pointer("constants"), f.integer("features")
+    operands = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
 
-        def finish(row: Expr, token: Index, value: Expr, lanes: int) -> None:
-            at = row * PANEL + token
-            scalars = [splat(constants[number * features + row], lanes) for number in range(steps.constant_count)]
-            result[at] = steps.apply(value, scalars, [operand.load(at, lanes) for operand in operands])
+    def finish(row: Expr, token: Index, value: Expr, lanes: int) -> None:
+        at = row * PANEL + token
+        scalars = [splat(constants[number * features + row], lanes) for number in range(steps.constant_count)]
+        result[at] = steps.apply(value, scalars, [operand.load(at, lanes) for operand in operands])
 
-        def pointwise(width: int) -> None:
-            with loop(rows) as row:
-                for token, lanes in chunks(width, cpu):
-                    value = splat(0.0, lanes) if from_zero else source.load(row * PANEL + token, lanes)
-                    finish(row, token, value, lanes)
-
-        def normalise(width: int) -> None:
-            assert norm
+    def pointwise(width: int) -> None:
+        with loop(rows) as row:
             for token, lanes in chunks(width, cpu):
-                mean, factor = _statistics(norm, source + token, rows, lanes)
-                with loop(rows) as row:
-                    finish(row, token, (source.load(row * PANEL + token, lanes) - mean) * factor, lanes)
+                value = splat(0.0, lanes) if from_zero else source.load(row * PANEL + token, lanes)
+                finish(row, token, value, lanes)
 
-        for_width(width, widths, normalise if norm else pointwise)
-    return f.built
+    def normalise(width: int) -> None:
+        assert norm
+        for token, lanes in chunks(width, cpu):
+            mean, factor = _statistics(norm, source + token, rows, lanes)
+            with loop(rows) as row:
+                finish(row, token, (source.load(row * PANEL + token, lanes) - mean) * factor, lanes)
+
+    for_width(width, widths, normalise if norm else pointwise)
 
 
 def _statistics(norm: Norm, x: Pointer, rows: Expr, lanes: int) -> tuple[Expr, Expr]:

@@ -1,7 +1,6 @@
 """Work out which tokens of a padded batch must be computed. The arguments and results are those of the CPU's kernel."""
 
 from collections.abc import Sequence
-from functools import cache
 from math import inf
 from typing import NamedTuple
 
@@ -29,25 +28,23 @@ class _Mask(NamedTuple):
         return tir.let(self.first_top + self.sequences * self.heads * self.queries)
 
 
-@cache
-def keep_tokens(mask_count: int) -> tirx.PrimFunc:
-    with tir.function("keep_tokens", (mask_count, "cuda")) as f:
-        batch, length, wanted = f.integer("batch"), f.integer("length"), device.argument(f, "wanted")
-        masks: list[_Mask] = []
-        for _ in range(mask_count):
-            values, sizes = device.argument(f, "mask"), [f.integer("size") for _ in range(3)]
-            masks.append(_Mask(values, sizes[0], sizes[1], sizes[2], masks[-1].end_top if masks else index(0)))
-        slots, rows, offsets, count = (
-            device.argument(f, f"{EXCHANGED}_{name}", "int64") for name in ("slots", "rows", "offsets", "count")
-        )
-        tops, counts = device.scratch(0, masks[-1].end_top, "float32"), device.scratch(1, batch, "float32")
-        for mask in masks:
-            _find_tops(mask, length, tops)
-        with device.launch(batch, _THREADS) as (sequence, thread):
-            _follow(masks, tops, wanted, (slots, rows), counts, wide(sequence), length, thread)
-        with device.launch(tirx.max(batch, index(1)), WARP) as (sequence, lane):
-            _number(counts, (slots, rows, offsets, count), wide(sequence), batch, length, lane)
-    return f.built
+@tir.kernel("keep_tokens")
+def keep_tokens(f: tir.Function, mask_count: int) -> None:
+    batch, length, wanted = f.integer("batch"), f.integer("length"), device.argument(f, "wanted")
+    masks: list[_Mask] = []
+    for _ in range(mask_count):
+        values, sizes = device.argument(f, "mask"), [f.integer("size") for _ in range(3)]
+        masks.append(_Mask(values, sizes[0], sizes[1], sizes[2], masks[-1].end_top if masks else index(0)))
+    slots, rows, offsets, count = (
+        device.argument(f, f"{EXCHANGED}_{name}", "int64") for name in ("slots", "rows", "offsets", "count")
+    )
+    tops, counts = device.scratch(0, masks[-1].end_top, "float32"), device.scratch(1, batch, "float32")
+    for mask in masks:
+        _find_tops(mask, length, tops)
+    with device.launch(batch, _THREADS) as (sequence, thread):
+        _follow(masks, tops, wanted, (slots, rows), counts, wide(sequence), length, thread)
+    with device.launch(tirx.max(batch, index(1)), WARP) as (sequence, lane):
+        _number(counts, (slots, rows, offsets, count), wide(sequence), batch, length, lane)
 
 
 def _find_tops(mask: _Mask, length: Expr, tops: Array) -> None:

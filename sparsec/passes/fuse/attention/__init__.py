@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import tvm
 from tvm import relax
 
 from sparsec import ir
@@ -13,20 +12,17 @@ from sparsec.passes.fuse.attention.movement import Tracer
 from sparsec.passes.fuse.attention.operands import OperandReader
 from sparsec.passes.fuse.attention.roundings import split_roundings
 from sparsec.passes.fuse.attention.scores import Scores, build_mask, find_scores, weighted_sum
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size, simplified
 
 
-def fuse_attention(rounds: bool = True) -> tvm.transform.Pass:
+@block_pass
+def fuse_attention(graph: Graph, rounds: bool = True) -> None:
     """`rounds` says whether the target's kernel can quantise its scores."""
-
-    def rewrite(graph: Graph) -> None:
-        tracer = Tracer(graph)
-        for var in graph:
-            if graph.operator(var) == "nn.softmax" and is_float_tensor(var) and var.ty.ndim >= 2:
-                _fuse(graph, tracer, var, rounds)
-
-    return graph_pass("FuseAttention", rewrite)
+    tracer = Tracer(graph)
+    for var in graph:
+        if graph.operator(var) == "nn.softmax" and is_float_tensor(var) and var.ty.ndim >= 2:
+            _fuse(graph, tracer, var, rounds)
 
 
 def _fuse(graph: Graph, tracer: Tracer, softmax: Var, rounds: bool) -> None:

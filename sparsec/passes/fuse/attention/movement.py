@@ -15,7 +15,7 @@ from tvm import relax, tirx
 from sparsec.ir import Size, array_of, shape_of
 from sparsec.passes.fuse.steps.match import scalar_of
 from sparsec.passes.graph import Graph
-from sparsec.passes.shapes import is_float_tensor, is_view, simplified
+from sparsec.passes.shapes import is_float_tensor, is_view, order_of, simplified
 from sparsec.passes.slices import sliced_axis
 
 _PRIMES = (4001, 4003, 4007, 4013, 4019, 4021, 4027, 4049, 4051, 4057, 4073, 4079)  # large, to outlast strides
@@ -87,8 +87,7 @@ class Tracer:
         if part:
             at[part.axis] = at[part.axis] + part.start
         elif operator == "permute_dims":
-            order = graph.attributes(var).axes or range(len(own))[::-1]
-            at = [at[position] for position in np.argsort([int(axis) % len(own) for axis in order])]
+            at = [at[position] for position in np.argsort(order_of(graph, var))]
         elif operator == "broadcast_to":
             at = broadcast_coordinates(at, sizes)
         elif operator == "repeat" and len(own) == len(sizes):

@@ -13,7 +13,7 @@ from sparsec.ops.attention import Heads
 from sparsec.passes.fuse.attention.movement import Origin, Tracer, broadcast_coordinates
 from sparsec.passes.fuse.attention.rotary import find_rotation
 from sparsec.passes.graph import Graph, Var
-from sparsec.passes.shapes import features_of, reshaped, same_shape, same_size
+from sparsec.passes.shapes import features_of, last_two_swapped, reshaped, same_shape, same_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +121,7 @@ class OperandReader:
 
     def _copied(self, tensor: relax.Expr, leading: Sequence[Size], tokens: Size, size: int, is_key: bool) -> Operand:
         if is_key:
-            rank = tensor.ty.ndim
-            tensor = self.graph.emit(relax.op.permute_dims(tensor, [*range(rank - 2), rank - 1, rank - 2]), self.place)
+            tensor = self.graph.emit(relax.op.permute_dims(tensor, last_two_swapped(tensor.ty.ndim)), self.place)
         if not same_shape(shape_of(tensor)[:-2], leading):
             tensor = self.graph.emit(relax.op.broadcast_to(tensor, [*leading, tokens, size]), self.place)
         return self._operand(Origin(tensor, np.empty(0), 1.0), Heads("heads", self.heads, size), tokens)

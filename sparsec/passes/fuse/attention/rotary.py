@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
 from sparsec import ir
 from sparsec.ir import Size, shape_of
 from sparsec.passes.graph import Graph, Var
 from sparsec.passes.shapes import is_float_tensor, is_view, reshaped, same_shape, same_size
-from sparsec.passes.slices import sliced_axis
+from sparsec.passes.slices import fixed_spans, sliced_axis
 
 _LEADING = 3  # the batch, and the heads and the tokens in either order. A head's features may have several axes
 
@@ -164,15 +164,10 @@ def _cut(graph: Graph, var: relax.Expr) -> tuple[relax.Expr, tuple[slice, ...]] 
     if (part := sliced_axis(graph, var)) and part.axis >= _LEADING:
         span = slice(part.start, part.start + shape_of(var)[part.axis])
         return part.source, (*[slice(None)] * (part.axis - _LEADING), span)
-    if graph.operator(var) != "strided_slice":
+    spans = fixed_spans(graph, var)
+    if not spans or min(spans) < _LEADING or any(span.stop is None for span in spans.values()):
         return None
-    source, *lists = graph.arguments(var)
-    if not all(isinstance(n, relax.Tuple) and all(isinstance(x, tirx.IntImm) for x in n.fields) for n in lists):
-        return None
-    spans = [slice(None)] * source.ty.ndim
-    for axis, *limits in zip(*([int(number) for number in numbers.fields] for numbers in lists), strict=True):
-        spans[axis] = slice(*limits)
-    return (source, tuple(spans[_LEADING:])) if spans[:_LEADING] == [slice(None)] * _LEADING else None
+    return graph.arguments(var)[0], tuple(spans.get(axis, slice(None)) for axis in range(_LEADING, var.ty.ndim))
 
 
 def _has_heads_of(tensor: relax.Expr, var: relax.Expr) -> bool:

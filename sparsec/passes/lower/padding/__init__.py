@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import tvm
 from tvm import relax
 
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, graph_pass, graphs_of, module_pass
 from sparsec.passes.lower.padding.members import batches_of, find_region, other_attention
 from sparsec.passes.lower.padding.packing import pack
 from sparsec.passes.lower.padding.region import Obstacle, Region
@@ -19,26 +19,23 @@ from sparsec.schedules.cpu.default.library import Builder
 Outputs = Mapping[Var, list[int]]  # the outputs that each variable is; a tuple of outputs is none of them
 
 
-def drop_padding(zero_outputs: bool, keep_tokens: Builder) -> tvm.transform.Pass:
+@module_pass
+def drop_padding(module: tvm.IRModule, zero_outputs: bool, keep_tokens: Builder) -> tvm.IRModule:
     """With `zero_outputs`, also where an output has a row for each token."""
+    outputs = _outputs(module["main"])
 
-    def transform(module: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        outputs = _outputs(module["main"])
+    def rewrite(graph: Graph) -> None:
+        for region in _regions(graph, outputs, zero_outputs):
+            if isinstance(region, Region):
+                pack(graph, region, keep_tokens)
 
-        def rewrite(graph: Graph) -> None:
-            for region in _regions(graph, outputs, zero_outputs):
-                if isinstance(region, Region):
-                    pack(graph, region, keep_tokens)
-
-        return graph_pass("DropPadding", rewrite)(module)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="DropPadding")
+    return graph_pass("DropPadding", rewrite)(module)
 
 
 def padding_of(module: tvm.IRModule, zero_outputs: bool) -> Padding | None:
     """What `drop_padding` will do with a planned module. None if it has no attention that may be masked."""
-    outputs, found = _outputs(module["main"]), list[Region | Obstacle]()
-    graph_pass("FindPadding", lambda graph: found.extend(_regions(graph, outputs, zero_outputs)))(module)
+    outputs = _outputs(module["main"])
+    found = [region for graph in graphs_of(module) for region in _regions(graph, outputs, zero_outputs)]
     regions = [region for region in found if isinstance(region, Region)]
     if not regions:
         return Padding(False, str(found[0])) if found else None

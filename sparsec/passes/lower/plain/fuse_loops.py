@@ -6,9 +6,9 @@ from math import prod
 
 import tvm
 from tvm import relax, tirx
-from tvm.ir.transform import Pass, PassContext, module_pass
 
 from sparsec import ir
+from sparsec.passes.graph import module_pass
 from sparsec.passes.lower.plain.rewriter import Emitter, rebind
 from sparsec.schedules.cpu.default import formula
 from sparsec.schedules.cpu.default.formula import Block, Tensor
@@ -17,12 +17,10 @@ from sparsec.schedules.cpu.default.library import Library
 _LONGEST_CHAIN = 24  # bounds the size of a kernel, and the recursion that generates it
 
 
-def fuse_loops(kernels: Library) -> Pass:
-    def run(module: tvm.IRModule, _: PassContext) -> tvm.IRModule:
-        fuser = _Fuser(module, kernels)
-        return fuser.emitter.finish(fuser.visit_expr(module["main"]))
-
-    return module_pass(run, opt_level=0, name="FuseLoops")
+@module_pass
+def fuse_loops(module: tvm.IRModule, kernels: Library) -> tvm.IRModule:
+    fuser = _Fuser(module, kernels)
+    return fuser.emitter.finish(fuser.visit_expr(module["main"]))
 
 
 @relax.expr_functor.mutator

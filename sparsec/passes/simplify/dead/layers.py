@@ -89,7 +89,7 @@ def feed(
         )
         x, *operands = graph.arguments(var)
         x = reshaped(graph, source, [*ir.shape_of(x)[:-1], int(kept.sum())], var)
-        graph.replace(var, ir.call(smaller, [x, *operands], var.ty))
+        graph.respecify(var, smaller, [x, *operands])
 
 
 def _readers(graph: Graph, var: Var) -> list[Var] | None:

@@ -4,7 +4,7 @@ Vector lanes are queries, so the softmax needs no shuffle, and keys and values a
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 
 from tvm import tirx
 
@@ -24,8 +24,8 @@ from sparsec.schedules.tir import (
     ceil_div,
     divide,
     either,
-    function,
     index,
+    kernel,
     let,
     loop,
     parallel,
@@ -40,44 +40,42 @@ from sparsec.schedules.tir import (
 _TASKS_PER_THREAD = 3
 
 
-@cache
-def attention_kernel(placed: PlacedAttention, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("attention")
+def attention_kernel(f: Function, placed: PlacedAttention, cpu: Cpu) -> None:
     """(batch, queries, keys, query, key, value, *cos and sin, *tiled mask, *plain mask, *each cache's room, result)
 
     A packed batch has its offsets in place of the plain mask. Its queries and keys count the tokens of all sequences.
     """
     spec, width = placed.attention, chunk_width(cpu)
     heads, names = spec.query.count, ("query", "key", "value")
-    with function("attention", (placed, cpu)) as f:
-        sizes = batch, queries, keys = f.integer("batch"), f.integer("queries"), f.integer("keys")
-        tensors = [f.pointer(name, getattr(spec, name).stored) for name in names]
-        rotaries = [_rotary(f, name, getattr(spec, name), cpu) for name in names]
-        mask = TiledMask(f, width) if spec.masked else None
-        plain = PlainMask(f, keys) if spec.masked and not spec.packed else None
-        offsets = f.pointer("offsets", "int64") if spec.packed else None
-        rooms = [f.integer(f"{name}_room") if getattr(spec, name).layout == "cache" else None for name in names]
-        result = f.pointer("result")
+    sizes = batch, queries, keys = f.integer("batch"), f.integer("queries"), f.integer("keys")
+    tensors = [f.pointer(name, getattr(spec, name).stored) for name in names]
+    rotaries = [_rotary(f, name, getattr(spec, name), cpu) for name in names]
+    mask = TiledMask(f, width) if spec.masked else None
+    plain = PlainMask(f, keys) if spec.masked and not spec.packed else None
+    offsets = f.pointer("offsets", "int64") if spec.packed else None
+    rooms = [f.integer(f"{name}_room") if getattr(spec, name).layout == "cache" else None for name in names]
+    result = f.pointer("result")
 
-        def locator(where: Heads, tensor: Pointer, tokens: Expr, rotary: Rotary | None, room: Expr | None) -> Locate:
-            def locate(sequence: Expr, head: Expr) -> Head:
-                number = let(divide(head, heads // where.count))
-                if not offsets:
-                    return Head(where, tensor, sequence, number, tokens, rotary, room)
-                start = let(offsets[sequence])
-                return Head(where, tensor, index(0), number, let(offsets[sequence + 1] - start), rotary, tokens, start)
+    def locator(where: Heads, tensor: Pointer, tokens: Expr, rotary: Rotary | None, room: Expr | None) -> Locate:
+        def locate(sequence: Expr, head: Expr) -> Head:
+            number = let(divide(head, heads // where.count))
+            if not offsets:
+                return Head(where, tensor, sequence, number, tokens, rotary, room)
+            start = let(offsets[sequence])
+            return Head(where, tensor, index(0), number, let(offsets[sequence + 1] - start), rotary, tokens, start)
 
-            return locate
+        return locate
 
-        operands = [*map(locator, spec.operands, tensors, (queries, keys, keys), rotaries, rooms)]
-        operands.append(locator(placed.result, result, queries, None, None))
-        if placed.result.layout == "panels":
-            _clear_padding(result, queries if spec.packed else batch * queries, placed.result.features, cpu)
-        many = partial(_attend_many, spec, cpu, operands, mask, sizes)
-        if takes_few(spec, cpu):
-            either(queries <= MOST_QUERIES, partial(attend_few, spec, cpu, operands, plain, sizes), many)
-        else:
-            many()
-    return f.built
+    operands = [*map(locator, spec.operands, tensors, (queries, keys, keys), rotaries, rooms)]
+    operands.append(locator(placed.result, result, queries, None, None))
+    if placed.result.layout == "panels":
+        _clear_padding(result, queries if spec.packed else batch * queries, placed.result.features, cpu)
+    many = partial(_attend_many, spec, cpu, operands, mask, sizes)
+    if takes_few(spec, cpu):
+        either(queries <= MOST_QUERIES, partial(attend_few, spec, cpu, operands, plain, sizes), many)
+    else:
+        many()
 
 
 def _attend_many(

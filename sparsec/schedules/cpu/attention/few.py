@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from itertools import product
 
 import numpy as np
@@ -20,18 +20,20 @@ from sparsec.schedules.cpu.attention.mask import UNSEEN, PlainMask
 from sparsec.schedules.cpu.attention.operands import Head, is_read_in_place
 from sparsec.schedules.cpu.attention.softmax import capped, weight_of
 from sparsec.schedules.cpu.encodings.widened import load_weights
-from sparsec.schedules.cpu.few_tokens.lanes import across, join
+from sparsec.schedules.cpu.few_tokens.lanes import join
+from sparsec.schedules.cpu.integer.dot import across
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Pointer,
     Register,
     ceil_div,
     divide,
     either,
-    function,
     index,
     invoke,
+    kernel,
     lanes_of,
     let,
     loop,
@@ -113,63 +115,61 @@ class _Shape:
     cap: float
 
 
-@cache
-def _block_routine(shape: _Shape, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("attention_block")
+def _block_routine(f: Function, shape: _Shape, cpu: Cpu) -> None:
     """Scores are kept as [head][step][stream], where a stream is a quarter of the block."""
     heads, record = range(shape.heads), shape.value.size + _EXTRA
-    with function("attention_block", (shape, cpu)) as f:
-        query = f.pointer("query")
-        key, key_stride = f.pointer("key", shape.key.stored), f.integer("key_stride")
-        value, value_stride = f.pointer("value", shape.value.stored), f.integer("value_stride")
-        mask, mask_stride = f.pointer("mask"), f.integer("mask_stride")
-        first, end, keys, result = f.integer("first"), f.integer("end"), f.integer("keys"), f.pointer("result")
-        count = let(end - first)
-        steps = let(ceil_div(count, _STREAMS))
-        stored = scratch(shape.heads * (_BLOCK + LINE))
-        scores = [stored + head * (_BLOCK + LINE) for head in heads]
-        masks = [mask + head * mask_stride for head in heads] if shape.masked else []
+    query = f.pointer("query")
+    key, key_stride = f.pointer("key", shape.key.stored), f.integer("key_stride")
+    value, value_stride = f.pointer("value", shape.value.stored), f.integer("value_stride")
+    mask, mask_stride = f.pointer("mask"), f.integer("mask_stride")
+    first, end, keys, result = f.integer("first"), f.integer("end"), f.integer("keys"), f.pointer("result")
+    count = let(end - first)
+    steps = let(ceil_div(count, _STREAMS))
+    stored = scratch(shape.heads * (_BLOCK + LINE))
+    scores = [stored + head * (_BLOCK + LINE) for head in heads]
+    masks = [mask + head * mask_stride for head in heads] if shape.masked else []
+    for head in heads:
+        with loop(record) as at:
+            result[head * record + at] = splat(0.0, 1)
+
+    def tokens_at(step: Expr) -> list[Expr]:
+        """Beyond the block, the last key stands in, with no weight."""
+        return [let(smaller(step + stream * steps, count - 1)) for stream in range(_STREAMS)]
+
+    def attend() -> None:
+        with loop(steps) as step:
+            tokens = tokens_at(step)
+            found = _scores(shape, query, [key + token * key_stride for token in tokens], cpu)
+            for head, score in zip(heads, found, strict=True):
+                added = join([masks[head][first + token] for token in tokens]) if masks else splat(0.0, _STREAMS)
+                scores[head][step * _STREAMS] = capped(score, shape.cap) + added
         for head in heads:
-            with loop(record) as at:
-                result[head * record + at] = splat(0.0, 1)
+            with loop(count, steps * _STREAMS) as token:
+                scores[head][remainder(token, steps) * _STREAMS + divide(token, steps)] = splat(-math.inf, 1)
+            _exponentiate(scores[head], steps * _STREAMS, result + (head * record + shape.value.size), cpu.lanes)
+        with loop(0, steps, _RUN) as start:
+            width = (cpu.registers - 4) // shape.heads * cpu.lanes
+            for low in range(0, shape.value.size, width):
+                places = list(product(heads, range(low, min(low + width, shape.value.size), cpu.lanes)))
+                sums = {(head, at): Register(result.load(head * record + at, cpu.lanes)) for head, at in places}
+                with loop(start, smaller(start + _RUN, steps)) as step:
+                    for stream, token in enumerate(tokens_at(step)):
+                        weights = [let(splat(own[step * _STREAMS + stream], cpu.lanes)) for own in scores]
+                        row = value + let(token * value_stride)
+                        for at in sorted({at for _, at in places}):
+                            vector = let(load_weights(row, at, cpu.lanes, cpu))
+                            for head in heads:
+                                sums[head, at].add(weights[head] * vector)
+                for (head, at), total in sums.items():
+                    result[head * record + at] = total.get()
 
-        def tokens_at(step: Expr) -> list[Expr]:
-            """Beyond the block, the last key stands in, with no weight."""
-            return [let(smaller(step + stream * steps, count - 1)) for stream in range(_STREAMS)]
+    def skip() -> None:
+        for head in heads:
+            result[head * record + shape.value.size] = splat(_LOWEST, 1)
 
-        def attend() -> None:
-            with loop(steps) as step:
-                tokens = tokens_at(step)
-                found = _scores(shape, query, [key + token * key_stride for token in tokens], cpu)
-                for head, score in zip(heads, found, strict=True):
-                    added = join([masks[head][first + token] for token in tokens]) if masks else splat(0.0, _STREAMS)
-                    scores[head][step * _STREAMS] = capped(score, shape.cap) + added
-            for head in heads:
-                with loop(count, steps * _STREAMS) as token:
-                    scores[head][remainder(token, steps) * _STREAMS + divide(token, steps)] = splat(-math.inf, 1)
-                _exponentiate(scores[head], steps * _STREAMS, result + (head * record + shape.value.size), cpu.lanes)
-            with loop(0, steps, _RUN) as start:
-                width = (cpu.registers - 4) // shape.heads * cpu.lanes
-                for low in range(0, shape.value.size, width):
-                    places = list(product(heads, range(low, min(low + width, shape.value.size), cpu.lanes)))
-                    sums = {(head, at): Register(result.load(head * record + at, cpu.lanes)) for head, at in places}
-                    with loop(start, smaller(start + _RUN, steps)) as step:
-                        for stream, token in enumerate(tokens_at(step)):
-                            weights = [let(splat(own[step * _STREAMS + stream], cpu.lanes)) for own in scores]
-                            row = value + let(token * value_stride)
-                            for at in sorted({at for _, at in places}):
-                                vector = let(load_weights(row, at, cpu.lanes, cpu))
-                                for head in heads:
-                                    sums[head, at].add(weights[head] * vector)
-                    for (head, at), total in sums.items():
-                        result[head * record + at] = total.get()
-
-        def skip() -> None:
-            for head in heads:
-                result[head * record + shape.value.size] = splat(_LOWEST, 1)
-
-        seen = [_is_seen(row, first, end, keys, cpu.lanes) for row in masks]
-        either(reduce(tirx.Or, seen) if seen else count > 0, attend, skip)
-    return f.built
+    seen = [_is_seen(row, first, end, keys, cpu.lanes) for row in masks]
+    either(reduce(tirx.Or, seen) if seen else count > 0, attend, skip)
 
 
 def _scores(shape: _Shape, query: Pointer, keys: list[Pointer], cpu: Cpu) -> list[Expr]:
@@ -229,26 +229,24 @@ def _highest(values: Pointer, first: Expr, end: Expr, lanes: int) -> Expr:
     return highest.get()
 
 
-@cache
-def _merge_routine(size: int, zero_nan: bool, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("attention_merge")
+def _merge_routine(f: Function, size: int, zero_nan: bool, cpu: Cpu) -> None:
     """From one head's partial results to a lane of [feature][LINE]. If every key is hidden by -inf, that is NaN."""
-    with function("attention_merge", (size, zero_nan, cpu)) as f:
-        records, stride, blocks = f.pointer("records"), f.integer("stride"), f.integer("blocks")
-        keys, result = f.integer("keys"), f.pointer("result")
-        top, total = Register(splat(_LOWEST, 1)), Register(tirx.Select(keys > 0, splat(0.0, 1), splat(1.0, 1)))
-        with loop(blocks) as block:
-            top.set(tirx.max(records[block * stride + size], top.get()))
-        sums = scratch(size)
+    records, stride, blocks = f.pointer("records"), f.integer("stride"), f.integer("blocks")
+    keys, result = f.integer("keys"), f.pointer("result")
+    top, total = Register(splat(_LOWEST, 1)), Register(tirx.Select(keys > 0, splat(0.0, 1), splat(1.0, 1)))
+    with loop(blocks) as block:
+        top.set(tirx.max(records[block * stride + size], top.get()))
+    sums = scratch(size)
+    with loop(0, size, cpu.lanes) as at:
+        sums[at] = splat(0.0, cpu.lanes)
+    with loop(blocks) as block:
+        record = records + block * stride
+        share = weight_of(record[size], top.get())
+        total.add(share * record[size + 1])
         with loop(0, size, cpu.lanes) as at:
-            sums[at] = splat(0.0, cpu.lanes)
-        with loop(blocks) as block:
-            record = records + block * stride
-            share = weight_of(record[size], top.get())
-            total.add(share * record[size + 1])
-            with loop(0, size, cpu.lanes) as at:
-                sums[at] = sums.load(at, cpu.lanes) + splat(share, cpu.lanes) * record.load(at, cpu.lanes)
-        factor = let(splat(1.0, 1) / total.get())
-        with loop(size) as feature:
-            answer = sums[feature] * factor
-            result[feature * LINE] = tirx.Select(total.get() > 0, answer, splat(0.0, 1)) if zero_nan else answer
-    return f.built
+            sums[at] = sums.load(at, cpu.lanes) + splat(share, cpu.lanes) * record.load(at, cpu.lanes)
+    factor = let(splat(1.0, 1) / total.get())
+    with loop(size) as feature:
+        answer = sums[feature] * factor
+        result[feature * LINE] = tirx.Select(total.get() > 0, answer, splat(0.0, 1)) if zero_nan else answer

@@ -7,7 +7,6 @@ rest: padding, half of a causal mask, and all that lies outside a window or betw
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from tvm import tirx
@@ -21,9 +20,9 @@ from sparsec.schedules.tir import (
     Register,
     ceil_div,
     divide,
-    function,
     index,
     invoke,
+    kernel,
     lanes_of,
     let,
     loop,
@@ -102,46 +101,44 @@ class PlainMask:
         return self._values + number * self._keys, smaller(self._sizes[1] - 1, 1) * self._sizes[2] * self._keys
 
 
-@cache
-def tile_mask_kernel(width: int, skips: bool, packed: bool) -> tirx.PrimFunc:
+@kernel("tile_mask")
+def tile_mask_kernel(f: Function, width: int, skips: bool, packed: bool) -> None:
     """(batch, heads, queries, keys, mask, tiles, lists). Lanes past the last query repeat it, so one can serve for all.
 
     For a packed batch, the mask's own batch size, the offsets and the rows follow the mask, and a sequence's tiles are
     those of its kept tokens.
     """
-    with function("tile_mask", (width, skips, packed)) as f:
-        batch, heads, queries, keys = (f.integer(name) for name in ("batch", "heads", "queries", "keys"))
-        mask = f.pointer("mask")
-        if packed:
-            sequences, offsets, kept = f.integer("sequences"), f.pointer("offsets", "int64"), f.pointer("rows", "int64")
-        tiles, lists = f.pointer("tiles"), f.pointer("lists", "int64")
-        chunks = let(ceil_div(queries, width))
-        with parallel(batch * heads * chunks) as task:
-            matrix, first = let(divide(task, chunks)), let(remainder(task, chunks) * width)
-            tile, listed = tiles + let(task * keys * width), lists + let(task * list_size(keys))
+    batch, heads, queries, keys = f.integers("batch", "heads", "queries", "keys")
+    mask = f.pointer("mask")
+    if packed:
+        sequences, offsets, kept = f.integer("sequences"), f.pointer("offsets", "int64"), f.pointer("rows", "int64")
+    tiles, lists = f.pointer("tiles"), f.pointer("lists", "int64")
+    chunks = let(ceil_div(queries, width))
+    with parallel(batch * heads * chunks) as task:
+        matrix, first = let(divide(task, chunks)), let(remainder(task, chunks) * width)
+        tile, listed = tiles + let(task * keys * width), lists + let(task * list_size(keys))
 
-            def fill(rows: Pointer, count: Expr, length: Expr) -> None:
-                with when(count < width), loop(length) as key:
-                    tile[key * width] = splat(rows[(count - 1) * length + key], width)
-                invoke(transpose_routine(), rows, length, tile, width, count, length)
-                _list_runs(tile, length, width, listed, skips)
+        def fill(rows: Pointer, count: Expr, length: Expr) -> None:
+            with when(count < width), loop(length) as key:
+                tile[key * width] = splat(rows[(count - 1) * length + key], width)
+            invoke(transpose_routine(), rows, length, tile, width, count, length)
+            _list_runs(tile, length, width, listed, skips)
 
-            if not packed:
-                fill(mask + let((matrix * queries + first) * keys), let(smaller(queries - first, width)), keys)
-            else:
-                sequence = let(divide(matrix, heads))
-                places, length = kept + let(offsets[sequence]), let(offsets[sequence + 1] - offsets[sequence])
-                count = let(smaller(smaller(queries, length) - first, width))
-                own = let(smaller(sequence, sequences - 1) * heads + remainder(matrix, heads))
-                with when(count > 0):
-                    rows = scratch(count * length)
-                    with loop(count) as lane:
-                        query = smaller(places[first + lane] - sequence * keys, queries - 1)
-                        row = mask + let((own * queries + query - sequence) * keys)
-                        with loop(length) as key:
-                            rows[lane * length + key] = row[places[key]]
-                    fill(rows, count, length)
-    return f.built
+        if not packed:
+            fill(mask + let((matrix * queries + first) * keys), let(smaller(queries - first, width)), keys)
+        else:
+            sequence = let(divide(matrix, heads))
+            places, length = kept + let(offsets[sequence]), let(offsets[sequence + 1] - offsets[sequence])
+            count = let(smaller(smaller(queries, length) - first, width))
+            own = let(smaller(sequence, sequences - 1) * heads + remainder(matrix, heads))
+            with when(count > 0):
+                rows = scratch(count * length)
+                with loop(count) as lane:
+                    query = smaller(places[first + lane] - sequence * keys, queries - 1)
+                    row = mask + let((own * queries + query - sequence) * keys)
+                    with loop(length) as key:
+                        rows[lane * length + key] = row[places[key]]
+                fill(rows, count, length)
 
 
 def _list_runs(tile: Pointer, keys: Expr, width: int, listed: Pointer, skips: bool) -> None:

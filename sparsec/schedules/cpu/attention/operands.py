@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 
 from tvm import tirx
 
@@ -13,14 +12,15 @@ from sparsec.schedules.cpu.panel_edges import transpose_routine
 from sparsec.schedules.cpu.panels import LINE, PANEL
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Index,
     Pointer,
     ceil_div,
     divide,
     either,
-    function,
     index,
     invoke,
+    kernel,
     let,
     loop,
     remainder,
@@ -146,43 +146,39 @@ def is_read_in_place(heads: Heads) -> bool:
     return heads.layout != "panels" and not heads.rotated
 
 
-@cache
-def _copy_routine() -> tirx.PrimFunc:
+@kernel("copy_block")
+def _copy_routine(f: Function) -> None:
     """It writes nothing past a row's end, since another thread may own the tokens there."""
-    with function("copy_block", ()) as f:
-        source, source_stride = f.pointer("source"), f.integer("source_stride")
-        result, result_stride = f.pointer("result"), f.integer("result_stride")
-        rows, columns = f.integer("rows"), f.integer("columns")
+    source, source_stride = f.pointer("source"), f.integer("source_stride")
+    result, result_stride = f.pointer("result"), f.integer("result_stride")
+    rows, columns = f.integer("rows"), f.integer("columns")
 
-        def copy(lanes: int) -> None:
-            with loop(0, columns, lanes) as start:
-                column = let(smaller(start, columns - lanes))
-                with loop(rows) as row:
-                    result[row * result_stride + column] = source.load(row * source_stride + column, lanes)
+    def copy(lanes: int) -> None:
+        with loop(0, columns, lanes) as start:
+            column = let(smaller(start, columns - lanes))
+            with loop(rows) as row:
+                result[row * result_stride + column] = source.load(row * source_stride + column, lanes)
 
-        def widest(lanes: int) -> None:
-            either(columns >= lanes, lambda: copy(lanes), lambda: widest(lanes // 2) if lanes > 2 else copy(1))
+    def widest(lanes: int) -> None:
+        either(columns >= lanes, lambda: copy(lanes), lambda: widest(lanes // 2) if lanes > 2 else copy(1))
 
-        widest(LINE)
-    return f.built
+    widest(LINE)
 
 
-@cache
-def _rotate_routine(size: int, interleaved: bool, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("rotate_heads")
+def _rotate_routine(f: Function, size: int, interleaved: bool, cpu: Cpu) -> None:
     """The first `size` features, in place, on whole vectors of tokens. The tables are [token][size]."""
-    with function("rotate_heads", (size, interleaved, cpu)) as f:
-        block, stride, tokens = f.pointer("block"), f.integer("stride"), f.integer("tokens")
-        tables = [f.pointer("cos"), f.pointer("sin")]
-        cos, sin = scratch(size * LINE), scratch(size * LINE)
-        half, lanes = size // 2, cpu.lanes
-        with loop(0, tokens, LINE) as first:
-            count = let(smaller(tokens - first, LINE))
-            for table, turned in zip(tables, (cos, sin), strict=True):
-                invoke(transpose_routine(), table + first * size, size, turned, LINE, count, size)
-            with loop(0, count, lanes) as token, loop(half) as low:
-                rows = (2 * low, 2 * low + 1) if interleaved else (low, low + half)
-                x, y = (let(block.load(row * stride + first + token, lanes)) for row in rows)
-                c, s = ([table.load(row * LINE + token, lanes) for row in rows] for table in (cos, sin))
-                block[rows[0] * stride + first + token] = x * c[0] - y * s[0]
-                block[rows[1] * stride + first + token] = y * c[1] + x * s[1]
-    return f.built
+    block, stride, tokens = f.pointer("block"), f.integer("stride"), f.integer("tokens")
+    tables = [f.pointer("cos"), f.pointer("sin")]
+    cos, sin = scratch(size * LINE), scratch(size * LINE)
+    half, lanes = size // 2, cpu.lanes
+    with loop(0, tokens, LINE) as first:
+        count = let(smaller(tokens - first, LINE))
+        for table, turned in zip(tables, (cos, sin), strict=True):
+            invoke(transpose_routine(), table + first * size, size, turned, LINE, count, size)
+        with loop(0, count, lanes) as token, loop(half) as low:
+            rows = (2 * low, 2 * low + 1) if interleaved else (low, low + half)
+            x, y = (let(block.load(row * stride + first + token, lanes)) for row in rows)
+            c, s = ([table.load(row * LINE + token, lanes) for row in rows] for table in (cos, sin))
+            block[rows[0] * stride + first + token] = x * c[0] - y * s[0]
+            block[rows[1] * stride + first + token] = y * c[1] + x * s[1]

@@ -1,7 +1,6 @@
 """Attention's two products, for one chunk of queries. Keys and values are broadcast from wherever they lie."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import TypeAlias
 
 from tvm import tirx
@@ -14,7 +13,7 @@ from sparsec.schedules.tir import (
     Index,
     Pointer,
     Register,
-    function,
+    kernel,
     let,
     loop,
     remainder,
@@ -38,57 +37,53 @@ def chunk_widths(cpu: Cpu) -> range:
     return range(chunk_width(cpu), 0, -cpu.lanes)
 
 
-@cache
-def scores_routine(size: int, scale: float, strides: Strides, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("attention_scores")
+def scores_routine(f: Function, size: int, scale: float, strides: Strides, cpu: Cpu) -> None:
     """scores[key][width] = scale * keys x query[feature][chunk] + mask[key][chunk], and `largest` rises to them."""
     chunk, lanes = chunk_width(cpu), cpu.lanes
-    with function("attention_scores", (size, scale, strides, cpu)) as f:
-        key, (token_stride, feature_stride) = f.pointer("key"), _strides(f, strides)
-        query, mask, masked = f.pointer("query"), f.pointer("mask"), f.integer("masked")
-        scores, largest, keys, width = f.pointer("scores"), f.pointer("largest"), f.integer("keys"), f.integer("width")
+    key, (token_stride, feature_stride) = f.pointer("key"), _strides(f, strides)
+    query, mask, masked = f.pointer("query"), f.pointer("mask"), f.integer("masked")
+    scores, largest, keys, width = f.pointer("scores"), f.pointer("largest"), f.integer("keys"), f.integer("width")
 
-        def tile(first: Expr, height: int, width: int) -> None:
-            places = range(0, width, lanes)
-            sums = [[Register(splat(0.0, lanes)) for _ in places] for _ in range(height)]
-            _accumulate(sums, key + first * token_stride, token_stride, feature_stride, query, chunk, size, lanes)
-            for column, at in enumerate(places):
-                totals, top = [row[column] for row in sums], Register(largest.load(at, lanes))
-                for total in totals:
-                    total.set(total.get() * splat(scale, lanes))
-                with when(masked > 0):
-                    for row, total in enumerate(totals):
-                        total.add(mask.load((first + row) * chunk + at, lanes))
+    def tile(first: Expr, height: int, width: int) -> None:
+        places = range(0, width, lanes)
+        sums = [[Register(splat(0.0, lanes)) for _ in places] for _ in range(height)]
+        _accumulate(sums, key + first * token_stride, token_stride, feature_stride, query, chunk, size, lanes)
+        for column, at in enumerate(places):
+            totals, top = [row[column] for row in sums], Register(largest.load(at, lanes))
+            for total in totals:
+                total.set(total.get() * splat(scale, lanes))
+            with when(masked > 0):
                 for row, total in enumerate(totals):
-                    scores[(first + row) * width + at] = total.get()
-                    top.set(tirx.max(total.get(), top.get()))
-                largest[at] = top.get()
+                    total.add(mask.load((first + row) * chunk + at, lanes))
+            for row, total in enumerate(totals):
+                scores[(first + row) * width + at] = total.get()
+                top.set(tirx.max(total.get(), top.get()))
+            largest[at] = top.get()
 
-        for_width(width, chunk_widths(cpu), lambda width: _tiles(keys, width, cpu, tile))
-    return f.built
+    for_width(width, chunk_widths(cpu), lambda width: _tiles(keys, width, cpu, tile))
 
 
-@cache
-def values_routine(size: int, strides: Strides, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("attention_values")
+def values_routine(f: Function, size: int, strides: Strides, cpu: Cpu) -> None:
     """result[feature][chunk] = factors * (values x weights[key][width], plus itself if it has been started)"""
     chunk, lanes = chunk_width(cpu), cpu.lanes
-    with function("attention_values", (size, strides, cpu)) as f:
-        value, (token_stride, feature_stride) = f.pointer("value"), _strides(f, strides)
-        weights, factors, result = f.pointer("weights"), f.pointer("factors"), f.pointer("result")
-        started, keys, width = f.integer("started"), f.integer("keys"), f.integer("width")
+    value, (token_stride, feature_stride) = f.pointer("value"), _strides(f, strides)
+    weights, factors, result = f.pointer("weights"), f.pointer("factors"), f.pointer("result")
+    started, keys, width = f.integer("started"), f.integer("keys"), f.integer("width")
 
-        def tile(first: Expr, height: int, width: int) -> None:
-            places = range(0, width, lanes)
-            sums = [[Register(splat(0.0, lanes)) for _ in places] for _ in range(height)]
-            pairs = [((first + row) * chunk, at, sums[row][at // lanes]) for row in range(height) for at in places]
-            with when(started > 0):
-                for row, at, total in pairs:
-                    total.set(result.load(row + at, lanes))
-            _accumulate(sums, value + first * feature_stride, feature_stride, token_stride, weights, width, keys, lanes)
+    def tile(first: Expr, height: int, width: int) -> None:
+        places = range(0, width, lanes)
+        sums = [[Register(splat(0.0, lanes)) for _ in places] for _ in range(height)]
+        pairs = [((first + row) * chunk, at, sums[row][at // lanes]) for row in range(height) for at in places]
+        with when(started > 0):
             for row, at, total in pairs:
-                result[row + at] = total.get() * factors.load(at, lanes)
+                total.set(result.load(row + at, lanes))
+        _accumulate(sums, value + first * feature_stride, feature_stride, token_stride, weights, width, keys, lanes)
+        for row, at, total in pairs:
+            result[row + at] = total.get() * factors.load(at, lanes)
 
-        for_width(width, chunk_widths(cpu), lambda width: _tiles(size, width, cpu, tile))
-    return f.built
+    for_width(width, chunk_widths(cpu), lambda width: _tiles(size, width, cpu, tile))
 
 
 def _strides(f: Function, known: Strides) -> list[Index]:

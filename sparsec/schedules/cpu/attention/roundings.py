@@ -1,14 +1,11 @@
 """The roundings that a statically quantised model has before and after its softmax."""
 
 from collections.abc import Sequence
-from functools import cache
-
-from tvm import tirx
 
 from sparsec.epilogues.requantise import Requantise
 from sparsec.hardware import Cpu
 from sparsec.ops.quantised import Quantisation
-from sparsec.schedules.tir import Expr, Pointer, function, invoke, let, loop, scratch, splat
+from sparsec.schedules.tir import Expr, Function, Pointer, invoke, kernel, let, loop, scratch, splat
 
 
 def round_scores(
@@ -23,14 +20,12 @@ def round_scores(
         invoke(routine, scores, factors or constants, constants, keys, width)
 
 
-@cache
-def _rounding_routine(scaled: bool, lanes: int) -> tirx.PrimFunc:
-    with function("attention_rounding", (scaled, lanes)) as f:
-        scores, factors, constants = f.pointer("scores"), f.pointer("factors"), f.pointer("constants")
-        keys, width = f.integer("keys"), f.integer("width")
-        grid = [let(splat(constants[at], lanes)) for at in range(4)]
-        with loop(0, width, lanes) as lane, loop(keys) as key:
-            value = scores.load(key * width + lane, lanes)
-            value = value * factors.load(lane, lanes) if scaled else value
-            scores[key * width + lane] = Requantise(1, 0, 1).apply(value, grid, ())
-    return f.built
+@kernel("attention_rounding")
+def _rounding_routine(f: Function, scaled: bool, lanes: int) -> None:
+    scores, factors, constants = f.pointer("scores"), f.pointer("factors"), f.pointer("constants")
+    keys, width = f.integer("keys"), f.integer("width")
+    grid = [let(splat(constants[at], lanes)) for at in range(4)]
+    with loop(0, width, lanes) as lane, loop(keys) as key:
+        value = scores.load(key * width + lane, lanes)
+        value = value * factors.load(lane, lanes) if scaled else value
+        scores[key * width + lane] = Requantise(1, 0, 1).apply(value, grid, ())

@@ -130,7 +130,7 @@ def convolution_kernel(format: Csf | Winograd, encoding: Encoding, steps: Steps,
     name = f"{format.name}_{encoding.name}" if encoding.converts else format.name
     with function(f"{name}_convolution", (format, encoding, steps, cpu)) as f:
         sizes, depth = declare_sizes(f), declare_depth(f)
-        groups, bands, parts, apart = map(f.integer, ("groups", "bands", "parts", "apart"))
+        groups, bands, parts, apart = f.integers("groups", "bands", "parts", "apart")
         x, shifts = f.pointer("x"), f.pointer("shifts", "int64")
         table, packed = f.pointer("table", "int64"), f.pointer("packed", "uint8")
         results = Results.declare(f, steps, sizes.outputs, depth.outputs * sizes.out_height * sizes.out_width)
@@ -151,7 +151,7 @@ def _convolve(format: Csf, task: _Task, results: Results) -> None:
     sums = scratch(band.rows * tiling.vectors * tiling.lanes)
     ready = scratch(tiling.staged_vectors(format.channels) * lanes, "int32" if encoding.converts else "float32") + line
     for at in range(-line, 0, lanes):
-        ready[at] = splat(tirx.const(0, ready.buffer.dtype), lanes)
+        ready[at] = splat(0, lanes, ready.buffer.dtype)
     staged = scratch(format.channels * tiling.channel_vectors * tiling.lanes) if encoding.converts else ready
     # Rows that share a scale are rounded otherwise in the next tile, so those that it holds too need `finish`.
     alone = tile.strips[0].overlap == 0 if encoding.converts and shares_scales(tiling) else True

@@ -15,7 +15,7 @@ def lanes_within(first: Index, size: Index, lanes: int, step: int = 1) -> Expr:
     """`within` for first, first + step and so on. The answer is kept in sign bits, which AVX reads as a mask."""
     ramp = tirx.Ramp(index(first).astype("int32"), tirx.const(step, "int32"), lanes)
     signs = let((ramp - splat(index(size).astype("int32"), lanes)) & ~ramp)
-    return signs < splat(tirx.const(0, "int32"), lanes)
+    return signs < splat(0, lanes, "int32")
 
 
 def masked_load(source: Pointer, mask: Expr, padding: float = 0.0) -> Expr:

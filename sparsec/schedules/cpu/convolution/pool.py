@@ -4,7 +4,7 @@ An output row first combines the input rows that it covers into one line, and th
 """
 
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from itertools import starmap
 from math import inf, prod
 from operator import add
@@ -15,7 +15,20 @@ from tvm import tirx
 from sparsec.schedules.cpu.convolution.edges import lanes_within, masked_load, store_before
 from sparsec.schedules.cpu.convolution.stencil import MOST_STRIDE, largest
 from sparsec.schedules.cpu.default.work import larger, spread, unravel
-from sparsec.schedules.tir import Expr, Index, Pointer, Register, ceil_div, function, let, loop, scratch, smaller, splat
+from sparsec.schedules.tir import (
+    Expr,
+    Function,
+    Index,
+    Pointer,
+    Register,
+    ceil_div,
+    kernel,
+    let,
+    loop,
+    scratch,
+    smaller,
+    splat,
+)
 
 
 @dataclass(frozen=True)
@@ -58,55 +71,53 @@ class Pool:
         return first, end
 
 
-@cache
-def pool_kernel(pool: Pool) -> tirx.PrimFunc:
+@kernel("{pool.kind}_pool")
+def pool_kernel(f: Function, pool: Pool) -> None:
     """(planes, *image, *output image, *leading pads, x, y)."""
     lanes, stride = pool.lanes, pool.strides[2]
-    with function(f"{pool.kind}_pool", pool) as f:
-        planes = f.integer("planes")
-        image, result, pads = ([f.integer(name) for _ in range(3)] for name in ("size", "extent", "pad"))
-        x, y, width = f.pointer("x"), f.pointer("y"), image[2]
-        reach = (result[2] + lanes) * stride + pool.size[2] * pool.dilations[2] if pool.slides else 0
-        length = let(larger(reach, pads[2] + width) + lanes)
-        counts = scratch(result[2] + lanes)
-        with loop(result[2] + lanes) as at:
-            first, end = pool.taps(2, at * stride - pads[2], width)
-            counts[at] = (end - first).astype("float32")
-        with spread(planes * result[0], planes * prod(image) * 4) as slab:
-            (plane, z), padded, runs = (
-                unravel(slab, [planes, result[0]]),
-                scratch(length + lanes),
-                scratch(length + lanes),
-            )
-            with loop(0, length, lanes) as at:
-                padded[at] = splat(pool.neutral, lanes)
-            line = padded + pads[2]
-            front = let(z * pool.strides[0] - pads[0])
-            layers = pool.taps(0, front, image[0])
-            with loop(result[1]) as row:
-                top = let(row * pool.strides[1] - pads[1])
-                rows = pool.taps(1, top, image[1])
-                corner = x + let(((plane * image[0] + front) * image[1] + top) * width)
-                _combine_rows(pool, corner, layers, rows, image, line)
-                _combine_runs(pool, padded, runs, reach)
-                covered = let(((layers[1] - layers[0]) * (rows[1] - rows[0])).astype("float32"))
-                target, step = y + let((slab * result[1] + row) * result[2]), lanes if pool.slides else 1
-                with loop(0, result[2], step) as at:
-                    left = let(at * stride)
-                    total = (
-                        _slide(pool, padded + left, runs + left)
-                        if pool.slides
-                        else _span(pool, line, let(left - pads[2]), width)
-                    )
-                    if pool.kind == "mean":
-                        total /= counts.load(at, step) * splat(covered, step)
-                    elif pool.kind == "padded_mean":
-                        total *= splat(1 / prod(pool.size), step)
-                    if step > 1:  # it may spill into the slab's next row, which is written later
-                        store_before(target + at, total, (result[1] - row) * result[2] - at)
-                    else:
-                        target[at] = total
-    return f.built
+    planes = f.integer("planes")
+    image, result, pads = ([f.integer(name) for _ in range(3)] for name in ("size", "extent", "pad"))
+    x, y, width = f.pointer("x"), f.pointer("y"), image[2]
+    reach = (result[2] + lanes) * stride + pool.size[2] * pool.dilations[2] if pool.slides else 0
+    length = let(larger(reach, pads[2] + width) + lanes)
+    counts = scratch(result[2] + lanes)
+    with loop(result[2] + lanes) as at:
+        first, end = pool.taps(2, at * stride - pads[2], width)
+        counts[at] = (end - first).astype("float32")
+    with spread(planes * result[0], planes * prod(image) * 4) as slab:
+        (plane, z), padded, runs = (
+            unravel(slab, [planes, result[0]]),
+            scratch(length + lanes),
+            scratch(length + lanes),
+        )
+        with loop(0, length, lanes) as at:
+            padded[at] = splat(pool.neutral, lanes)
+        line = padded + pads[2]
+        front = let(z * pool.strides[0] - pads[0])
+        layers = pool.taps(0, front, image[0])
+        with loop(result[1]) as row:
+            top = let(row * pool.strides[1] - pads[1])
+            rows = pool.taps(1, top, image[1])
+            corner = x + let(((plane * image[0] + front) * image[1] + top) * width)
+            _combine_rows(pool, corner, layers, rows, image, line)
+            _combine_runs(pool, padded, runs, reach)
+            covered = let(((layers[1] - layers[0]) * (rows[1] - rows[0])).astype("float32"))
+            target, step = y + let((slab * result[1] + row) * result[2]), lanes if pool.slides else 1
+            with loop(0, result[2], step) as at:
+                left = let(at * stride)
+                total = (
+                    _slide(pool, padded + left, runs + left)
+                    if pool.slides
+                    else _span(pool, line, let(left - pads[2]), width)
+                )
+                if pool.kind == "mean":
+                    total /= counts.load(at, step) * splat(covered, step)
+                elif pool.kind == "padded_mean":
+                    total *= splat(1 / prod(pool.size), step)
+                if step > 1:  # it may spill into the slab's next row, which is written later
+                    store_before(target + at, total, (result[1] - row) * result[2] - at)
+                else:
+                    target[at] = total
 
 
 def _combine_rows(pool: Pool, corner: Pointer, layers: Any, rows: Any, image: list[Expr], line: Pointer) -> None:

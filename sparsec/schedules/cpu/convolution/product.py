@@ -67,10 +67,10 @@ def product_routine(format: Csf, encoding: Encoding, steps: Steps, cpu: Cpu) -> 
     with function("convolution_product", key) as f:
         staged = f.pointer("staged", "int32" if encoding.converts else "float32")
         sums, cursor = f.pointer("sums"), f.pointer("cursor", "int64")
-        slices, adding, finishing, step = map(f.integer, ("slices", "adding", "finishing", "step"))
+        slices, adding, finishing, step = f.integers("slices", "adding", "finishing", "step")
         upcoming, upcoming_plane, upcoming_channels = f.pointer("upcoming"), f.integer("plane"), f.integer("channels")
         table, scales = f.pointer("table", "int32"), f.pointer("scales")
-        rows, lengths, offsets = (f.pointer(name, "uint16") for name in ("rows", "lengths", "offsets"))
+        rows, lengths, offsets = f.pointers("rows", "lengths", "offsets", dtype="uint16")
         values = f.pointer("values", encoding.dtype)
         wide = scratch(longest + lanes) if longest else None
         results = Results.declare(f, steps)

@@ -61,9 +61,7 @@ def finishing_routine(steps: Steps, tiling: Tiling, spread: int) -> tirx.PrimFun
     piece = min(width, tiling.lanes)
     with function("finish_pixels", (steps, lanes, width, piece, tiling.vectors)) as f:
         sums = f.pointer("sums")
-        rows, first, vectors, step, columns, room = map(
-            f.integer, ("rows", "first", "vectors", "step", "columns", "room")
-        )
+        rows, first, vectors, step, columns, room = f.integers("rows", "first", "vectors", "step", "columns", "room")
         results = Results.declare(f, steps)
         with loop(rows) as row:
             own = results.at(row)

@@ -1,34 +1,32 @@
 """Copy the inputs of one strip of pixels into the L1 cache, as the aligned lines that a `Tiling` describes."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from tvm import tirx
 
 from sparsec.formats.convolution.tiling import Tiling
 from sparsec.schedules.cpu.convolution.edges import lanes_within, masked_load, within
-from sparsec.schedules.tir import Expr, Index, Pointer, either, function, let, loop, splat, view
+from sparsec.schedules.tir import Expr, Function, Index, Pointer, either, kernel, let, loop, splat, view
 
 MOST_SHUFFLED_STRIDE = 4
 _UNROLLED_COLUMNS = 7
 
 
-@cache
-def staging_routine(tiling: Tiling) -> tirx.PrimFunc:
+@kernel("stage_pixels")
+def staging_routine(f: Function, tiling: Tiling) -> None:
     """(x, staged, channels, pitch, height, width, top, left): the strip's first window starts at (top, left).
 
     The channels are `pitch` pixels apart. With a height of 0, all is padding.
     """
-    with function("stage_pixels", tiling) as f:
-        x, staged = f.pointer("x"), f.pointer("staged")
-        strip = _Strip(tiling, x, staged, *map(f.integer, ("channels", "pitch", "height", "width", "top", "left")))
-        if tiling.window.strides[1] > MOST_SHUFFLED_STRIDE:
-            strip.stage_singly()
-        elif tiling.tall:
-            strip.stage_tall()
-        else:
-            strip.stage_wide()
-    return f.built
+    x, staged = f.pointer("x"), f.pointer("staged")
+    strip = _Strip(tiling, x, staged, *f.integers("channels", "pitch", "height", "width", "top", "left"))
+    if tiling.window.strides[1] > MOST_SHUFFLED_STRIDE:
+        strip.stage_singly()
+    elif tiling.tall:
+        strip.stage_tall()
+    else:
+        strip.stage_wide()
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ def input_routine(format: Winograd) -> tirx.PrimFunc:
     staging, term, (down, across) = format.staging, format.term.tiling, format.outputs
     lanes, columns = staging.lanes, across + 2 if across > 1 else 1
     with function("winograd_inputs", (staging, format.outputs)) as f:
-        staged, terms, channels, pitch = f.pointer("staged"), f.pointer("terms"), *map(f.integer, ("channels", "pitch"))
+        staged, terms, channels, pitch = f.pointer("staged"), f.pointer("terms"), *f.integers("channels", "pitch")
         with loop(channels * term.window.size[1]) as line, loop(term.channel_vectors // term.window.size[1]) as number:
             source = staged + (line * columns * staging.lines * staging.line_length + number * down) * lanes
             target = terms + (line * term.lines * term.line_length + number) * lanes
@@ -42,7 +42,7 @@ def output_routine(format: Winograd) -> tirx.PrimFunc:
     columns = across + 2 if across > 1 else 1
     order = [pixel % across * lanes + pixel // across for pixel in range(lanes * across)]
     with function("winograd_outputs", (lanes, vectors, format.outputs)) as f:
-        terms, sums, rows, pitch = f.pointer("terms"), f.pointer("sums"), *map(f.integer, ("rows", "pitch"))
+        terms, sums, rows, pitch = f.pointer("terms"), f.pointer("sums"), *f.integers("rows", "pitch")
         with loop(rows * vectors) as number:
             grid = [
                 _outputs(

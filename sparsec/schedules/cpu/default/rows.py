@@ -25,13 +25,11 @@ _FOLDS: dict[str, tuple[float, Callable[[Expr, Expr], Expr]]] = {
 REDUCTIONS = tuple(_FOLDS)
 
 
-@cache
-def reduction(kind: str, lanes: int) -> tirx.PrimFunc:
-    with tir.function(f"row_{kind}", lanes) as f:
-        x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
-        with spread(rows, rows * width) as row:
-            y[row] = fold(kind, width, lanes, (x + row * width).load)
-    return f.built
+@tir.kernel("row_{kind}")
+def reduction(f: tir.Function, kind: str, lanes: int) -> None:
+    x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
+    with spread(rows, rows * width) as row:
+        y[row] = fold(kind, width, lanes, (x + row * width).load)
 
 
 @cache
@@ -62,28 +60,26 @@ def _log_of_sum(source: tir.Pointer, width: Expr, top: Expr, others: Expr, lanes
     return tirx.call_pure_extern("float32", "log1pf", fold("sum", width, lanes, is_top) - 1.0 + others)
 
 
-@cache
-def norm(centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int) -> tirx.PrimFunc:
+@tir.kernel("row_norm")
+def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int) -> None:
     """LayerNorm when centred, else RMSNorm. Two passes, since E[x²] - E[x]² loses precision."""
-    with tir.function("row_norm", (centred, scaled, shifted, epsilon, lanes)) as f:
-        x = f.pointer("x")
-        gain = f.pointer("gain") if scaled else None
-        shift = f.pointer("shift") if shifted else None
-        rows, width, y = f.integer("rows"), f.integer("width"), f.pointer("y")
-        with spread(rows, rows * width * 2) as row:
-            source, target = x + row * width, y + row * width
-            mean = fold("mean", width, lanes, source.load) if centred else tir.splat(0.0, 1)
+    x = f.pointer("x")
+    gain = f.pointer("gain") if scaled else None
+    shift = f.pointer("shift") if shifted else None
+    rows, width, y = f.integer("rows"), f.integer("width"), f.pointer("y")
+    with spread(rows, rows * width * 2) as row:
+        source, target = x + row * width, y + row * width
+        mean = fold("mean", width, lanes, source.load) if centred else tir.splat(0.0, 1)
 
-            def square(at: Expr, count: int) -> Expr:
-                deviation = tir.let(source.load(at, count) - tir.splat(mean, count))
-                return deviation * deviation
+        def square(at: Expr, count: int) -> Expr:
+            deviation = tir.let(source.load(at, count) - tir.splat(mean, count))
+            return deviation * deviation
 
-            factor = tir.let(1.0 / tirx.sqrt(fold("mean", width, lanes, square) + epsilon))
-            with tir.loop(width) as at:
-                value = (source[at] - mean) * factor
-                value = value * gain[at] if gain else value
-                target[at] = value + shift[at] if shift else value
-    return f.built
+        factor = tir.let(1.0 / tirx.sqrt(fold("mean", width, lanes, square) + epsilon))
+        with tir.loop(width) as at:
+            value = (source[at] - mean) * factor
+            value = value * gain[at] if gain else value
+            target[at] = value + shift[at] if shift else value
 
 
 def fold(kind: str, width: Expr, lanes: int, element: Element) -> Expr:

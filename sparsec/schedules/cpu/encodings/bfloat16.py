@@ -64,7 +64,7 @@ class Bfloat16(Encoding):
     def multiply_add(self, sums: Expr | None, inputs: Expr, weights: Expr, cpu: Cpu) -> Expr:
         if "avx512_bf16" in cpu.features:
             return tirx.call_pure_extern("float32x16", "sparsec_dpbf16ps", sums, inputs, weights)
-        sixteen, top = (splat(tirx.const(bits, "int32"), cpu.lanes) for bits in (16, -1 << 16))
+        sixteen, top = (splat(bits, cpu.lanes, "int32") for bits in (16, -1 << 16))
         low = as_type(inputs << sixteen, "float32") * as_type(weights << sixteen, "float32")
         return sums + low + as_type(inputs & top, "float32") * as_type(weights & top, "float32")
 
@@ -72,6 +72,6 @@ class Bfloat16(Encoding):
 def _upper_half(vector: Expr) -> Expr:
     """Rounded to the nearest, unless that would carry a large value to infinity, or a NaN into the sign."""
     lanes, vector = lanes_of(vector), let(vector)
-    half, sixteen = (splat(tirx.const(bits, "uint32"), lanes) for bits in (1 << 15, 16))
+    half, sixteen = (splat(bits, lanes, "uint32") for bits in (1 << 15, 16))
     bits = as_type(vector, "uint32")
     return tirx.Select(tirx.abs(vector) < splat(_LARGEST, lanes), bits + half, bits) >> sixteen

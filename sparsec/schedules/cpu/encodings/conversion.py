@@ -19,6 +19,7 @@ from sparsec.schedules.cpu.integer.quantiser import Extremes, fitted_grid
 from sparsec.schedules.cpu.panels import PANEL, width_of
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Index,
     Pointer,
     ceil_div,
@@ -27,6 +28,7 @@ from sparsec.schedules.tir import (
     function,
     index,
     invoke,
+    kernel,
     lanes_of,
     let,
     loop,
@@ -75,39 +77,37 @@ class Conversion:
         invoke(_routine(self, factors is not None, cpu), *arguments, factors + first if factors else constants)
 
 
-@cache
-def conversion_kernel(conversion: Conversion, fits_grid: bool, scaled: bool, cpu: Cpu) -> tirx.PrimFunc:
+@kernel("to_{conversion.encoding.name}")
+def conversion_kernel(f: Function, conversion: Conversion, fits_grid: bool, scaled: bool, cpu: Cpu) -> None:
     """(tokens, features, x, grid, factors, result). If `scaled`, each feature is first multiplied by its factor."""
-    with function(f"to_{conversion.encoding.name}", (conversion, fits_grid, scaled, cpu)) as f:
-        tokens, features = f.integer("tokens"), f.integer("features")
-        x, grid, factors = map(f.pointer, ("x", "grid", "factors"))
-        result = f.pointer("result", "int32")
-        step = max(_FEATURES_PER_TASK // conversion.group, 1) * conversion.group
-        parts = let(ceil_div(features, step))
-        tasks = let(ceil_div(tokens, PANEL) * parts)
+    tokens, features = f.integer("tokens"), f.integer("features")
+    x, grid, factors = f.pointers("x", "grid", "factors")
+    result = f.pointer("result", "int32")
+    step = max(_FEATURES_PER_TASK // conversion.group, 1) * conversion.group
+    parts = let(ceil_div(features, step))
+    tasks = let(ceil_div(tokens, PANEL) * parts)
 
-        def locate(task: Expr) -> tuple[Expr, Expr, Expr, Pointer]:
-            panel, first = let(divide(task, parts)), let(remainder(task, parts) * step)
-            return panel, first, let(smaller(features - first, step)), x + (panel * features + first) * PANEL
+    def locate(task: Expr) -> tuple[Expr, Expr, Expr, Pointer]:
+        panel, first = let(divide(task, parts)), let(remainder(task, parts) * step)
+        return panel, first, let(smaller(features - first, step)), x + (panel * features + first) * PANEL
 
-        def scan(task: Expr, extremes: Extremes) -> None:
-            panel, _, count, source = locate(task)
-            held = let(smaller(tokens - panel * PANEL, PANEL))
+    def scan(task: Expr, extremes: Extremes) -> None:
+        panel, _, count, source = locate(task)
+        held = let(smaller(tokens - panel * PANEL, PANEL))
 
-            def show(width: Index) -> None:
-                with loop(count) as feature, loop(0, width, extremes.lanes) as token:
-                    extremes.show(_held(source + feature * PANEL, token, extremes.lanes, width))
+        def show(width: Index) -> None:
+            with loop(count) as feature, loop(0, width, extremes.lanes) as token:
+                extremes.show(_held(source + feature * PANEL, token, extremes.lanes, width))
 
-            either(held == PANEL, lambda: show(PANEL), lambda: show(held))
+        either(held == PANEL, lambda: show(PANEL), lambda: show(held))
 
-        if fits_grid:
-            grid = scratch(2)
-            grid[0], grid[1] = fitted_grid(tasks, scan, cpu.lanes)
-        with parallel(tasks) as task:
-            panel, first, count, source = locate(task)
-            own, width = result + panel * conversion.lines(features) * PANEL, width_of(panel, tokens, cpu)
-            conversion.convert(cpu, source, (first, count), features, width, own, grid, factors if scaled else None)
-    return f.built
+    if fits_grid:
+        grid = scratch(2)
+        grid[0], grid[1] = fitted_grid(tasks, scan, cpu.lanes)
+    with parallel(tasks) as task:
+        panel, first, count, source = locate(task)
+        own, width = result + panel * conversion.lines(features) * PANEL, width_of(panel, tokens, cpu)
+        conversion.convert(cpu, source, (first, count), features, width, own, grid, factors if scaled else None)
 
 
 @cache
@@ -117,7 +117,7 @@ def _routine(conversion: Conversion, scaled: bool, cpu: Cpu) -> tirx.PrimFunc:
     size, split = encoding.word.inputs, encoding.tokens(cpu) // lanes
     with function(f"convert_{encoding.name}", (conversion, scaled, cpu)) as f:
         x, features, width = f.pointer("x"), f.integer("features"), f.integer("width")
-        cells, scales, grid, factors = f.pointer("cells", "int32"), *map(f.pointer, ("scales", "grid", "factors"))
+        cells, scales, grid, factors = f.pointer("cells", "int32"), *f.pointers("scales", "grid", "factors")
         with loop(0, features, conversion.group) as first, loop(0, width, CHUNK * lanes) as token:
             count = let(smaller(features - first, conversion.group))
             places = [let(first * PANEL + smaller(token + number * lanes, width - lanes)) for number in range(CHUNK)]

@@ -161,7 +161,7 @@ class Encoding(ABC):
 
     def zero(self, segment: Segment, cpu: Cpu) -> Expr:
         """Where a vector of sums starts."""
-        return splat(tirx.const(0, self.result), self.tokens(cpu))
+        return splat(0, self.tokens(cpu), self.result)
 
     @abstractmethod
     def multiply_add(self, sums: Expr | None, inputs: Expr, weights: Expr, cpu: Cpu) -> Expr:
@@ -187,8 +187,8 @@ class Encoding(ABC):
 def side_by_side(fields: Sequence[Expr]) -> Expr:
     """The low bits of each 32-bit vector, the first one's lowest. What lies above them cannot reach a neighbour."""
     bits, lanes = 32 // len(fields), lanes_of(fields[0])
-    mask = splat(tirx.const((1 << bits) - 1, "uint32"), lanes)
+    mask = splat((1 << bits) - 1, lanes, "uint32")
     cells = as_type(fields[0], "uint32") & mask
     for place, field in enumerate(fields[1:], 1):
-        cells |= (as_type(field, "uint32") & mask) << splat(tirx.const(place * bits, "uint32"), lanes)
+        cells |= (as_type(field, "uint32") & mask) << splat(place * bits, lanes, "uint32")
     return as_type(cells, "int32")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
 from tvm import tirx
@@ -15,7 +14,7 @@ from sparsec.schedules.cpu.encodings.encoding import Band, Chunk, Encoding, Pack
 from sparsec.schedules.cpu.integer.dot import Dot, as_type, byte_pairs, half_pairs, joined
 from sparsec.schedules.cpu.integer.quantiser import Quantiser
 from sparsec.schedules.cpu.panels import PANEL, chunks, for_width
-from sparsec.schedules.tir import Expr, Pointer, function, invoke, lanes_of, let, loop, splat
+from sparsec.schedules.tir import Expr, Function, Pointer, invoke, kernel, lanes_of, let, loop, splat
 from sparsec.sparsity.matrix import Matrix
 
 
@@ -67,7 +66,7 @@ class Levels(Encoding):
         return tirx.call_llvm_pure_intrin(str(sums.ty), "llvm.sadd.sat", sums, products)
 
     def carry(self, sums: Expr, run: Expr, cpu: Cpu) -> Expr:
-        both, low, sixteen = (splat(tirx.const(bits, "int32"), cpu.lanes) for bits in (0x10001, 1, 16))
+        both, low, sixteen = (splat(bits, cpu.lanes, "int32") for bits in (0x10001, 1, 16))
         if self.inputs == WORD:
             return sums + half_pairs(run, both)
         return sums + joined(half_pairs(run, low), as_type(run, "int32") >> sixteen)
@@ -94,22 +93,20 @@ class RowSums:
         return self._steps.apply(value, [splat(scalar, lanes) for scalar in self._scalars], operands)
 
 
-@cache
-def _finishing_routine(steps: Steps, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
-    with function("integer_steps", (steps, cpu, widths)) as f:
-        y, grid, row_sums = f.pointer("y"), f.pointer("grid"), f.pointer("row_sums", "int32")
-        rows, width = f.integer("rows"), f.integer("width")
-        constants, features = f.pointer("constants"), f.integer("features")
-        operands = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
-        scale, zero = let(grid[0]), let(grid[1].astype("int32"))
+@kernel("integer_steps")
+def _finishing_routine(f: Function, steps: Steps, cpu: Cpu, widths: tuple[int, ...]) -> None:
+    y, grid, row_sums = f.pointer("y"), f.pointer("grid"), f.pointer("row_sums", "int32")
+    rows, width = f.integer("rows"), f.integer("width")
+    constants, features = f.pointer("constants"), f.integer("features")
+    operands = [f.pointer(f"operand{number}") for number in range(steps.operand_count)]
+    scale, zero = let(grid[0]), let(grid[1].astype("int32"))
 
-        def finish(width: int) -> None:
-            with loop(rows) as row:
-                own = RowSums(steps, scale, zero * row_sums[row], constants + row, features)
-                for token, lanes in chunks(width, cpu):
-                    at = row * PANEL + token
-                    sums = as_type(y.load(at, lanes), "int32")
-                    y[at] = own.finished(sums, [operand.load(at, lanes) for operand in operands])
+    def finish(width: int) -> None:
+        with loop(rows) as row:
+            own = RowSums(steps, scale, zero * row_sums[row], constants + row, features)
+            for token, lanes in chunks(width, cpu):
+                at = row * PANEL + token
+                sums = as_type(y.load(at, lanes), "int32")
+                y[at] = own.finished(sums, [operand.load(at, lanes) for operand in operands])
 
-        for_width(width, widths, finish)
-    return f.built
+    for_width(width, widths, finish)

@@ -117,7 +117,7 @@ class Scaled(Encoding):
         """A 16-bit sum is moved to the top of its lane, which its scale allows for."""
         if not self._whole:
             cells = let(as_type(sums, "int32"))
-            sixteen, top = (splat(tirx.const(bits, "int32"), cpu.lanes) for bits in (16, -1 << 16))
+            sixteen, top = (splat(bits, cpu.lanes, "int32") for bits in (16, -1 << 16))
             sums = joined(cells << sixteen, cells & top)
         tokens = lanes_of(sums)
         factor = splat(tirx.reinterpret("float32", segment.record[0]), tokens)
@@ -224,8 +224,8 @@ class ByteQuads(Scaled):
 def _scales(chunk: Chunk, limits: Limits) -> list[Expr]:
     """What a level stands for in each token. It is NaN for a token that has a NaN or an infinity."""
     lanes, numbers = chunk.cpu.lanes, range(CHUNK)
-    one, zero, magnitude = splat(1.0, lanes), splat(0.0, lanes), splat(tirx.const(2**31 - 1, "int32"), lanes)
-    bits = [Register(splat(tirx.const(0, "int32"), lanes)) for _ in numbers]  # as which a NaN is the greatest
+    one, zero, magnitude = splat(1.0, lanes), splat(0.0, lanes), splat(2**31 - 1, lanes, "int32")
+    bits = [Register(splat(0, lanes, "int32")) for _ in numbers]  # as which a NaN is the greatest
     squares, shifts = [Register(zero) for _ in numbers], [Register(one) for _ in numbers]
     measures_length = math.isfinite(limits.length)
     with loop(chunk.inputs) as feature:

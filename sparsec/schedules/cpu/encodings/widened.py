@@ -69,7 +69,7 @@ def load_weights(values: Pointer, at: Index, lanes: int, cpu: Cpu) -> Expr:
     stored, dtype, suffix = values.load(at, lanes), str(values.buffer.dtype), f"x{lanes}" if lanes > 1 else ""
 
     def bits(value: int) -> Expr:
-        return splat(tirx.const(value, "uint32"), lanes)
+        return splat(value, lanes, "uint32")
 
     if dtype == "uint16":
         return tirx.reinterpret(f"float32{suffix}", stored.astype(f"uint32{suffix}") << bits(16))

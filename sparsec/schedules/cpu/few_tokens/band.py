@@ -27,7 +27,7 @@ def band_routine(family: str, dtypes: Mapping[str, str], key: object) -> Iterato
     with function(family, (key, dict(dtypes))) as routine:
         x, columns, sums = routine.pointer("x"), routine.pointer("listed", "int32"), routine.pointer("sums")
         arrays = {name: routine.pointer(name, dtype) for name, dtype in dtypes.items()}
-        number, tokens, inputs = (routine.integer(name) for name in ("band", "tokens", "inputs"))
+        number, tokens, inputs = routine.integers("band", "tokens", "inputs")
         first = let(index(arrays["cuts"][number]))
         height = let(index(arrays["cuts"][number + 1]) - first)
         yield routine, Band(x, columns, sums, arrays, number, tokens, inputs, first, height)

@@ -13,12 +13,13 @@ from sparsec.schedules.cpu.few_tokens.band import Band, band_routine
 from sparsec.schedules.cpu.few_tokens.lanes import LINE_BYTES, expand, expand_guided, per_line
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Index,
     Pointer,
     Register,
     divide,
-    function,
     index,
+    kernel,
     let,
     loop,
     prefetch,
@@ -74,25 +75,24 @@ class BitmaskColumn:
 Column = type[DenseColumn] | type[BitmaskColumn]
 
 
-def list_columns(tokens: int, skip: bool) -> tirx.PrimFunc:
+@kernel("list_columns")
+def list_columns(routine: Function, tokens: int, skip: bool) -> None:
     """For each group of tokens, list the inputs at which any is not zero, and copy those as [listed input][token]."""
-    with function("list_columns", (tokens, skip)) as routine:
-        x, values, columns = routine.pointer("x"), routine.pointer("values"), routine.pointer("listed", "int32")
-        all_tokens, inputs = routine.integer("tokens"), routine.integer("inputs")
-        with loop(0, all_tokens, tokens) as first:
-            group = let(first * (inputs + 1))
-            count = Register(index(0))
-            with loop(inputs) as column:
-                place = let(count.get())
-                columns[group + place + 1] = column.astype("int32")
-                bits = tirx.const(0 if skip else 1, "uint32")
-                for token in range(tokens):
-                    value = let(x[(first + token) * inputs + column])
-                    values[group + place * tokens + token] = value
-                    bits = bits | tirx.reinterpret("uint32", value)
-                count.add(index(tirx.NE(bits << tirx.const(1, "uint32"), tirx.const(0, "uint32"))))  # without the sign
-            columns[group] = count.get().astype("int32")
-    return routine.built
+    x, values, columns = routine.pointer("x"), routine.pointer("values"), routine.pointer("listed", "int32")
+    all_tokens, inputs = routine.integer("tokens"), routine.integer("inputs")
+    with loop(0, all_tokens, tokens) as first:
+        group = let(first * (inputs + 1))
+        count = Register(index(0))
+        with loop(inputs) as column:
+            place = let(count.get())
+            columns[group + place + 1] = column.astype("int32")
+            bits = tirx.const(0 if skip else 1, "uint32")
+            for token in range(tokens):
+                value = let(x[(first + token) * inputs + column])
+                values[group + place * tokens + token] = value
+                bits = bits | tirx.reinterpret("uint32", value)
+            count.add(index(tirx.NE(bits << tirx.const(1, "uint32"), tirx.const(0, "uint32"))))  # without the sign
+        columns[group] = count.get().astype("int32")
 
 
 def add_columns(kind: Column, dtypes: Mapping[str, str], cpu: Cpu, tokens: int) -> tirx.PrimFunc:

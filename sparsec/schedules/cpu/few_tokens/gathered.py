@@ -12,10 +12,11 @@ from sparsec.schedules.cpu.few_tokens.band import Band, band_routine
 from sparsec.schedules.cpu.few_tokens.lanes import join, per_line
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Pointer,
     Register,
-    function,
     index,
+    kernel,
     let,
     loop,
     prefetch,
@@ -29,18 +30,17 @@ _AHEAD = 64 * SLICE
 _RUN = 4 * SLICE  # slots that share their prefetches, which compete with the gathering loads
 
 
-def interleave(width: int) -> tirx.PrimFunc:
+@kernel("interleave")
+def interleave(routine: Function, width: int) -> None:
     """Copy [token][input] to [group][input and a zero][`width` tokens]. The last token fills the last group."""
-    with function("interleave", width) as routine:
-        x, y, _ = routine.pointer("x"), routine.pointer("y"), routine.pointer("listed", "int32")
-        tokens, inputs = routine.integer("tokens"), routine.integer("inputs")
-        with loop(0, tokens, width) as first:
-            group = y + let(first * (inputs + 1))
-            sources = [x + let(smaller(first + token, tokens - 1) * inputs) for token in range(width)]
-            with loop(inputs) as column:
-                group[column * width] = join([source[column] for source in sources]) if width > 1 else x[column]
-            group[inputs * width] = splat(0.0, width)
-    return routine.built
+    x, y, _ = routine.pointer("x"), routine.pointer("y"), routine.pointer("listed", "int32")
+    tokens, inputs = routine.integer("tokens"), routine.integer("inputs")
+    with loop(0, tokens, width) as first:
+        group = y + let(first * (inputs + 1))
+        sources = [x + let(smaller(first + token, tokens - 1) * inputs) for token in range(width)]
+        with loop(inputs) as column:
+            group[column * width] = join([source[column] for source in sources]) if width > 1 else x[column]
+        group[inputs * width] = splat(0.0, width)
 
 
 def gather_one(dtypes: Mapping[str, str], cpu: Cpu) -> tirx.PrimFunc:

@@ -1,7 +1,5 @@
 """Ways to fill a vector's lanes from stored weights."""
 
-from collections.abc import Callable
-
 import numpy as np
 from tvm import tirx
 
@@ -19,14 +17,6 @@ def per_line(array: Pointer) -> int:
 def join(scalars: list[Expr]) -> Expr:
     """Plain loads and inserts: the gather instruction is slower on AMD, and on Intel since its security fix."""
     return tirx.Shuffle(scalars, list(range(len(scalars))))
-
-
-def across(vector: Expr, combine: Callable[[Expr, Expr], Expr], left: int = 1) -> Expr:
-    """Combine a vector's halves until so many lanes are left."""
-    while (lanes := lanes_of(vector) // 2) >= left:
-        vector = let(vector)
-        vector = combine(*(tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes)))
-    return let(vector)
 
 
 def pick_bytes(cpu: Cpu, table: Expr, places: Expr) -> Expr:
@@ -68,7 +58,7 @@ def expand(cpu: Cpu, masks: Pointer, values: Pointer) -> tuple[list[Expr], Expr]
 
 def _expand_avx512(cpu: Cpu, mask: Expr, values: Pointer) -> Expr:
     bits = join([tirx.const(1 << lane, "uint32") for lane in range(16)])
-    kept = tirx.NE(tirx.Broadcast(mask, 16) & bits, _repeat(0, "uint32", 16))
+    kept = tirx.NE(tirx.Broadcast(mask, 16) & bits, splat(0, 16, "uint32"))
     stored, zero = load_weights(values, 0, 16, cpu), splat(0.0, 16)
     if "avx512f" in cpu.features:  # from a register: the load form is microcoded on Zen 4
         return tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.mask.expand", stored, zero, kept)
@@ -84,7 +74,3 @@ def _shuffle(cpu: Cpu, vector: Expr, order: Expr) -> Expr:
 def _count(mask: Expr, bits: int) -> Expr:
     """How many of the lowest bits are set."""
     return index(tirx.popcount(mask & tirx.const((1 << bits) - 1, "uint32")))
-
-
-def _repeat(value: int, dtype: str, lanes: int) -> Expr:
-    return splat(tirx.const(value, dtype), lanes)

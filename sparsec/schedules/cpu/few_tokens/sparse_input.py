@@ -21,6 +21,7 @@ from sparsec.schedules.tir import (
     function,
     index,
     invoke,
+    kernel,
     let,
     loop,
     parallel,
@@ -50,18 +51,16 @@ def lookup_layer(format: Lookup, dtypes: Sequence[str], outputs: int, steps: Seq
     return f.built
 
 
-@cache
-def sparse_matmul(cpu: Cpu) -> tirx.PrimFunc:
+@kernel("sparse_matmul")
+def sparse_matmul(f: Function, cpu: Cpu) -> None:
     """(x, right, tokens, outputs, y), such as a graph's adjacency times its features."""
-    with function("sparse_matmul", cpu) as f:
-        x, right = f.pointer("x", "int32"), f.pointer("right")
-        tokens, outputs, y = f.integer("tokens"), f.integer("outputs"), f.pointer("y")
-        with parallel(tokens) as token:
-            sums = scratch(outputs + cpu.lanes)
-            invoke(_add_dense(("float32",), cpu), x, token, tokens, outputs, sums, right)
-            with loop(outputs) as output:
-                y[token * outputs + output] = sums[output]
-    return f.built
+    x, right = f.pointer("x", "int32"), f.pointer("right")
+    tokens, outputs, y = f.integer("tokens"), f.integer("outputs"), f.pointer("y")
+    with parallel(tokens) as token:
+        sums = scratch(outputs + cpu.lanes)
+        invoke(_add_dense(("float32",), cpu), x, token, tokens, outputs, sums, right)
+        with loop(outputs) as output:
+            y[token * outputs + output] = sums[output]
 
 
 @dataclass(frozen=True)

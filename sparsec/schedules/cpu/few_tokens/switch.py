@@ -2,14 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import tvm
 from tvm import tirx
 
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.panels import PANEL, granule
-from sparsec.schedules.tir import Expr, Function, Pointer, either, function, invoke, loop, scratch, splat, symbol_of
+from sparsec.schedules.tir import (
+    Expr,
+    Function,
+    Pointer,
+    either,
+    function,
+    invoke,
+    kernel,
+    loop,
+    scratch,
+    splat,
+    symbol_of,
+)
 
 
 @dataclass(frozen=True)
@@ -66,33 +77,29 @@ def _declare(f: Function, prefix: str, parameters: Sequence[tirx.Var]) -> list[P
     ]
 
 
-@cache
-def _read_tokens() -> tirx.PrimFunc:
-    with function("read_tokens", ()) as f:
-        panel, rows, tokens, features = (
-            f.pointer("panel"),
-            f.pointer("rows"),
-            f.integer("tokens"),
-            f.integer("features"),
-        )
-        with loop(tokens) as token, loop(features) as feature:
-            rows[token * features + feature] = panel[feature * PANEL + token]
-    return f.built
+@kernel("read_tokens")
+def _read_tokens(f: Function) -> None:
+    panel, rows, tokens, features = (
+        f.pointer("panel"),
+        f.pointer("rows"),
+        f.integer("tokens"),
+        f.integer("features"),
+    )
+    with loop(tokens) as token, loop(features) as feature:
+        rows[token * features + feature] = panel[feature * PANEL + token]
 
 
-@cache
-def _write_tokens(width: int) -> tirx.PrimFunc:
+@kernel("write_tokens")
+def _write_tokens(f: Function, width: int) -> None:
     """The lanes from the last token to the panel's width get zeros."""
-    with function("write_tokens", width) as f:
-        rows, panel, tokens, features = (
-            f.pointer("rows"),
-            f.pointer("panel"),
-            f.integer("tokens"),
-            f.integer("features"),
-        )
-        with loop(features) as feature:
-            panel[feature * PANEL] = splat(0.0, width)
-            panel[feature * PANEL] = rows[feature]
-        with loop(1, tokens) as token, loop(features) as feature:
-            panel[feature * PANEL + token] = rows[token * features + feature]
-    return f.built
+    rows, panel, tokens, features = (
+        f.pointer("rows"),
+        f.pointer("panel"),
+        f.integer("tokens"),
+        f.integer("features"),
+    )
+    with loop(features) as feature:
+        panel[feature * PANEL] = splat(0.0, width)
+        panel[feature * PANEL] = rows[feature]
+    with loop(1, tokens) as token, loop(features) as feature:
+        panel[feature * PANEL + token] = rows[token * features + feature]

@@ -80,6 +80,14 @@ def joined(first: Expr, second: Expr) -> Expr:
     return shuffle([first, second], range(2 * lanes_of(first)))
 
 
+def across(vector: Expr, combine: Callable[[Expr, Expr], Expr], left: int = 1) -> Expr:
+    """Combine a vector's halves until so many lanes are left."""
+    while (lanes := lanes_of(vector) // 2) >= left:
+        vector = let(vector)
+        vector = combine(*(tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes)))
+    return let(vector)
+
+
 def interleave(planes: Sequence[Expr], dtype: str = "int8") -> list[Expr]:
     """From one, two or four vectors of one input's values each, as many vectors of words.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from sparsec.formats.words import WORD
-from sparsec.schedules.cpu.integer.dot import Dot, as_type, shuffle
+from sparsec.schedules.cpu.integer.dot import Dot, across, as_type, shuffle
 from sparsec.schedules.tir import Expr, Register, divide, lanes_of, let, loop, parallel, scratch, smaller, splat
 
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it leaves the nearest whole number in the low bits
@@ -69,12 +69,7 @@ class Extremes:
         self._high.set(tirx.max(values, self._high.get()))
 
     def across_lanes(self) -> tuple[Expr, Expr]:
-        low, high, lanes = self._low.get(), self._high.get(), self.lanes
-        while lanes > 1:
-            halves, lanes = (range(lanes // 2), range(lanes // 2, lanes)), lanes // 2
-            low = let(tirx.min(*(shuffle([low], half) for half in halves)))
-            high = let(tirx.max(*(shuffle([high], half) for half in halves)))
-        return let(low), let(high)
+        return across(self._low.get(), tirx.min), across(self._high.get(), tirx.max)
 
 
 def fitted_grid(parts: Expr, scan: Callable[[Expr, Extremes], None], lanes: int) -> tuple[Expr, Expr]:

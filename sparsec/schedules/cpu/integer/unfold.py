@@ -5,7 +5,6 @@ output and has its padding filled in, so the taps below one another read the sam
 """
 
 from dataclasses import dataclass
-from functools import cache
 
 from tvm import tirx
 
@@ -17,12 +16,13 @@ from sparsec.schedules.cpu.integer.planes import pitch_of
 from sparsec.schedules.cpu.panels import PANEL
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Index,
     Pointer,
     ceil_div,
     either,
-    function,
     index,
+    kernel,
     let,
     loop,
     parallel,
@@ -64,62 +64,58 @@ class Copies:
         return range(0, self.window.size[0] * self.window.dilations[0], self.window.dilations[0])
 
 
-@cache
-def unfold_kernel(window: Window) -> tirx.PrimFunc:
+@kernel("unfold_planes")
+def unfold_kernel(f: Function, window: Window) -> None:
     """(*sizes, planes, grid, copies). The padding is the grid's zero-point."""
     copies, (down, across) = Copies(window), window.strides
-    with function("unfold_planes", window) as f:
-        sizes = declare_sizes(f)
-        planes, grid, result = f.pointer("planes", "uint8"), f.pointer("grid"), f.pointer("copies", "uint8")
-        rows, pitch = let(copies.rows(sizes)), let(copies.pitch(sizes))
-        width, pixels = sizes.out_width, let(sizes.height * sizes.width)
-        with parallel(sizes.batch * sizes.channels) as channel, loop(window.size[1]) as column:
-            source, zero = planes + channel * pitch_of(pixels), let(grid[1].astype("int32").astype("uint8"))
-            left = let(column * window.dilations[1] - sizes.pad_left)
-            first, end = _inside(left, across, sizes.width, width)
-            for number, phase in enumerate(copies.phases):
-                target = result + let((channel * copies.count + number * window.size[1] + column) * pitch)
-                top = let(phase - sizes.pad_top)
+    sizes = declare_sizes(f)
+    planes, grid, result = f.pointer("planes", "uint8"), f.pointer("grid"), f.pointer("copies", "uint8")
+    rows, pitch = let(copies.rows(sizes)), let(copies.pitch(sizes))
+    width, pixels = sizes.out_width, let(sizes.height * sizes.width)
+    with parallel(sizes.batch * sizes.channels) as channel, loop(window.size[1]) as column:
+        source, zero = planes + channel * pitch_of(pixels), let(grid[1].astype("int32").astype("uint8"))
+        left = let(column * window.dilations[1] - sizes.pad_left)
+        first, end = _inside(left, across, sizes.width, width)
+        for number, phase in enumerate(copies.phases):
+            target = result + let((channel * copies.count + number * window.size[1] + column) * pitch)
+            top = let(phase - sizes.pad_top)
 
-                def by_rows(target: Pointer = target, top: Expr = top) -> None:
-                    high, low = _inside(top, down, sizes.height, rows)
-                    _fill(target, 0, high * width, zero)
-                    with loop(high, low) as row:
-                        line = source + ((top + row * down) * sizes.width + left)
-                        _copy(target + row * width, line, first, end, across)
-                    _fill(target, low * width, rows * width, zero)
+            def by_rows(target: Pointer = target, top: Expr = top) -> None:
+                high, low = _inside(top, down, sizes.height, rows)
+                _fill(target, 0, high * width, zero)
+                with loop(high, low) as row:
+                    line = source + ((top + row * down) * sizes.width + left)
+                    _copy(target + row * width, line, first, end, across)
+                _fill(target, low * width, rows * width, zero)
 
-                def at_once(target: Pointer = target, top: Expr = top) -> None:
-                    shift = let(top * width + left)
-                    begin, stop = _inside(shift, 1, pixels, rows * width)
-                    _fill(target, 0, begin, zero)
-                    _copy(target, source + shift, begin, stop, 1)
-                    _fill(target, stop, rows * width, zero)
+            def at_once(target: Pointer = target, top: Expr = top) -> None:
+                shift = let(top * width + left)
+                begin, stop = _inside(shift, 1, pixels, rows * width)
+                _fill(target, 0, begin, zero)
+                _copy(target, source + shift, begin, stop, 1)
+                _fill(target, stop, rows * width, zero)
 
-                if window.strides == (1, 1):
-                    either(width == sizes.width, at_once, by_rows)
-                else:
-                    by_rows()
-                for begin, stop in ((0, first), (end, width)):
-                    with loop(begin, stop) as outside, loop(rows) as row:
-                        target[row * width + outside] = zero
-    return f.built
+            if window.strides == (1, 1):
+                either(width == sizes.width, at_once, by_rows)
+            else:
+                by_rows()
+            for begin, stop in ((0, first), (end, width)):
+                with loop(begin, stop) as outside, loop(rows) as row:
+                    target[row * width + outside] = zero
 
 
-@cache
-def max_pool_kernel(window: Window) -> tirx.PrimFunc:
+@kernel("max_pool_planes")
+def max_pool_kernel(f: Function, window: Window) -> None:
     """(*sizes, copies, planes). The copies must be padded with level 0."""
     copies = Copies(window)
-    with function("max_pool_planes", window) as f:
-        sizes = declare_sizes(f)
-        source, planes = f.pointer("copies", "uint8"), f.pointer("planes", "uint8")
-        pitch, pixels = let(copies.pitch(sizes)), let(pitch_of(sizes.out_height * sizes.out_width))
-        with parallel(sizes.batch * sizes.channels) as channel, loop(0, pixels, PANEL) as at:
-            own, largest = source + (channel * copies.count * pitch + at), splat(tirx.const(0, "uint8"), PANEL)
-            for copy, row in copies.taps:
-                largest = let(tirx.max(largest, own.load(copy * pitch + row * sizes.out_width, PANEL)))
-            planes[channel * pixels + at] = largest
-    return f.built
+    sizes = declare_sizes(f)
+    source, planes = f.pointer("copies", "uint8"), f.pointer("planes", "uint8")
+    pitch, pixels = let(copies.pitch(sizes)), let(pitch_of(sizes.out_height * sizes.out_width))
+    with parallel(sizes.batch * sizes.channels) as channel, loop(0, pixels, PANEL) as at:
+        own, largest = source + (channel * copies.count * pitch + at), splat(0, PANEL, "uint8")
+        for copy, row in copies.taps:
+            largest = let(tirx.max(largest, own.load(copy * pitch + row * sizes.out_width, PANEL)))
+        planes[channel * pixels + at] = largest
 
 
 def _inside(start: Expr, stride: int, size: Expr, count: Expr) -> tuple[Expr, Expr]:

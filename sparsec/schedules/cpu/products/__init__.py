@@ -30,7 +30,7 @@ def product(
     widths = tuple(dict.fromkeys(ceil_div(width, unit) * unit for width in widths))
     with function(f"{name}_product", (format, encoding, dtypes, cpu, widths)) as f:
         x, y = f.pointer("x", "int32" if encoding.converts else "float32"), f.pointer("y", encoding.result)
-        rows, columns, tokens, width = (f.integer(name) for name in ("rows", "columns", "tokens", "width"))
+        rows, columns, tokens, width = f.integers("rows", "columns", "tokens", "width")
         extras = f.pointer("table", "int32"), f.pointer("scales")
         arrays = [f.pointer(f"array{number}", dtype) for number, dtype in enumerate(dtypes)]
         encoding.declare(cpu)

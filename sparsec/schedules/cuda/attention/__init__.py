@@ -3,10 +3,6 @@
 A block takes some queries of one head through all the keys, and rescales its softmax as the maximum grows.
 """
 
-from functools import cache
-
-from tvm import tirx
-
 from sparsec.ops.attention import Attention
 from sparsec.schedules import tir
 from sparsec.schedules.cuda.attention import keys, lanes, tiles
@@ -14,25 +10,23 @@ from sparsec.schedules.cuda.attention.halves import HalfBlock
 from sparsec.schedules.cuda.attention.head import Arguments
 
 
-@cache
-def attention_function(spec: Attention, half: bool, dtypes: tuple[str, ...]) -> tirx.PrimFunc:
+@tir.kernel("attention")
+def attention_function(function: tir.Function, spec: Attention, half: bool, dtypes: tuple[str, ...]) -> None:
     """f(the operator's arguments, batch, queries, keys, the mask's first three sizes, each cache's room, result).
 
     A packed batch has the sizes of the padded one, and each operand has a room: the count of all the kept tokens.
     `dtypes` are those of the query, key, value and result. If `half`, the tensor cores multiply in fp16.
     """
-    with tir.function("attention", (spec, half, dtypes, "cuda")) as function:
-        arguments = Arguments(function, spec, dtypes)
-        size, block = max(spec.query.size, spec.value.size), HalfBlock if half else tiles.FloatBlock
+    arguments = Arguments(function, spec, dtypes)
+    size, block = max(spec.query.size, spec.value.size), HalfBlock if half else tiles.FloatBlock
 
-        def for_many_queries() -> None:
-            if size <= tiles.LARGEST_HEAD:
-                tiles.emit(arguments, block)
-            else:
-                lanes.emit(arguments)
-
-        if size <= keys.LARGEST_HEAD:
-            tir.either(arguments.queries < tiles.WARP_QUERIES, lambda: keys.emit(arguments), for_many_queries)
+    def for_many_queries() -> None:
+        if size <= tiles.LARGEST_HEAD:
+            tiles.emit(arguments, block)
         else:
-            for_many_queries()
-    return function.built
+            lanes.emit(arguments)
+
+    if size <= keys.LARGEST_HEAD:
+        tir.either(arguments.queries < tiles.WARP_QUERIES, lambda: keys.emit(arguments), for_many_queries)
+    else:
+        for_many_queries()

@@ -1,6 +1,5 @@
 """Kernels for indices that come from data. Updates that may meet in one element are one thread's, in order."""
 
-from functools import cache
 from math import prod
 
 from tvm import tirx
@@ -34,44 +33,40 @@ def check_indices(dtype: str, axes: int, message: str) -> tirx.PrimFunc:
     return f.built
 
 
-@cache
-def scatter_elements(rank: int, axis: int, dtype: str, update: str) -> tirx.PrimFunc:
+@tir.kernel("scatter_elements")
+def scatter_elements(f: tir.Function, rank: int, axis: int, dtype: str, update: str) -> None:
     """Takes the data, checked indices and updates, then the shapes of the data and of the indices."""
-    with tir.function("scatter_elements", (rank, axis, dtype, update, "cuda")) as f:
-        data, indices, updates = _operands(f, dtype)
-        shape, extents = ([f.integer("size") for _ in range(rank)] for _ in range(2))
-        y = f.pointer("y", storage_type(dtype))
-        _copy(data, y, prod(shape))
-        across = [*extents[:axis], 1, *extents[axis + 1 :]]
-        with device.each(prod(across)) as line:
-            place = unravel(line, across)
-            with tir.loop(extents[axis]) as place[axis]:
-                position = _offset(place, extents)
-                place[axis] = indices[position]
-                apply_update(y + _offset(place, shape), updates + position, dtype, update)
-    return f.built
+    data, indices, updates = _operands(f, dtype)
+    shape, extents = ([f.integer("size") for _ in range(rank)] for _ in range(2))
+    y = f.pointer("y", storage_type(dtype))
+    _copy(data, y, prod(shape))
+    across = [*extents[:axis], 1, *extents[axis + 1 :]]
+    with device.each(prod(across)) as line:
+        place = unravel(line, across)
+        with tir.loop(extents[axis]) as place[axis]:
+            position = _offset(place, extents)
+            place[axis] = indices[position]
+            apply_update(y + _offset(place, shape), updates + position, dtype, update)
 
 
-@cache
-def scatter_slices(axes: int, dtype: str, update: str) -> tirx.PrimFunc:
+@tir.kernel("scatter_slices")
+def scatter_slices(f: tir.Function, axes: int, dtype: str, update: str) -> None:
     """Takes the data, checked index tuples and updates, then the indexed extents, a slice's size and the count."""
-    with tir.function("scatter_slices", (axes, dtype, update, "cuda")) as f:
-        data, indices, updates = _operands(f, dtype)
-        shape = [f.integer("size") for _ in range(axes + 1)]
-        count, y = f.integer("count"), f.pointer("y", storage_type(dtype))
-        _copy(data, y, prod(shape))
+    data, indices, updates = _operands(f, dtype)
+    shape = [f.integer("size") for _ in range(axes + 1)]
+    count, y = f.integer("count"), f.pointer("y", storage_type(dtype))
+    _copy(data, y, prod(shape))
 
-        def scatter(position: Expr, at: Expr) -> None:
-            place = [*(indices[position * axes + axis] for axis in range(axes)), at]
-            apply_update(y + _offset(place, shape), updates + (position * shape[-1] + at), dtype, update)
+    def scatter(position: Expr, at: Expr) -> None:
+        place = [*(indices[position * axes + axis] for axis in range(axes)), at]
+        apply_update(y + _offset(place, shape), updates + (position * shape[-1] + at), dtype, update)
 
-        if update == "update":  # ONNX allows no index twice
-            with device.each(count * shape[-1]) as element:
-                scatter(*device.split(element, shape[-1]))
-        else:
-            with device.each(shape[-1]) as at, tir.loop(count) as position:
-                scatter(position, at)
-    return f.built
+    if update == "update":  # ONNX allows no index twice
+        with device.each(count * shape[-1]) as element:
+            scatter(*device.split(element, shape[-1]))
+    else:
+        with device.each(shape[-1]) as at, tir.loop(count) as position:
+            scatter(position, at)
 
 
 def _operands(f: tir.Function, dtype: str) -> tuple[Pointer, Pointer, Pointer]:

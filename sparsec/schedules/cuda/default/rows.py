@@ -56,18 +56,16 @@ def _for_rows(rows: Expr, width: Expr, work: Callable[[_Row], None]) -> None:
     tir.either(width <= _LONGEST_FOR_A_WARP, by_warps, by_blocks)
 
 
-@cache
-def reduction(kind: str) -> tirx.PrimFunc:
-    with tir.function(f"row_{kind}", "cuda") as f:
-        x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
+@tir.kernel("row_{kind}")
+def reduction(f: tir.Function, kind: str) -> None:
+    x, rows, width, y = f.pointer("x"), f.integer("rows"), f.integer("width"), f.pointer("y")
 
-        def work(row: _Row) -> None:
-            total = row.fold(kind, lambda at: x[at])
-            with tir.when(row.thread == 0):
-                y[row.number] = total
+    def work(row: _Row) -> None:
+        total = row.fold(kind, lambda at: x[at])
+        with tir.when(row.thread == 0):
+            y[row.number] = total
 
-        _for_rows(rows, width, work)
-    return f.built
+    _for_rows(rows, width, work)
 
 
 @cache
@@ -88,23 +86,21 @@ def softmax(logarithm: bool) -> tirx.PrimFunc:
     return f.built
 
 
-@cache
-def norm(centred: bool, scaled: bool, shifted: bool, epsilon: float) -> tirx.PrimFunc:
-    with tir.function("row_norm", (centred, scaled, shifted, epsilon)) as f:
-        x = f.pointer("x")
-        gain = f.pointer("gain") if scaled else None
-        shift = f.pointer("shift") if shifted else None
-        rows, width, y = f.integer("rows"), f.integer("width"), f.pointer("y")
+@tir.kernel("row_norm")
+def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: float) -> None:
+    x = f.pointer("x")
+    gain = f.pointer("gain") if scaled else None
+    shift = f.pointer("shift") if shifted else None
+    rows, width, y = f.integer("rows"), f.integer("width"), f.pointer("y")
 
-        def work(row: _Row) -> None:
-            mean = row.fold("mean", lambda at: x[at]) if centred else device.real(0)
-            factor = tir.let(1.0 / tirx.sqrt(row.fold("mean", lambda at: (x[at] - mean) * (x[at] - mean)) + epsilon))
+    def work(row: _Row) -> None:
+        mean = row.fold("mean", lambda at: x[at]) if centred else device.real(0)
+        factor = tir.let(1.0 / tirx.sqrt(row.fold("mean", lambda at: (x[at] - mean) * (x[at] - mean)) + epsilon))
 
-            def write(column: Expr, at: Expr) -> None:
-                value = (x[at] - mean) * factor * (gain[column] if gain else 1.0)
-                y[at] = value + shift[column] if shift else value
+        def write(column: Expr, at: Expr) -> None:
+            value = (x[at] - mean) * factor * (gain[column] if gain else 1.0)
+            y[at] = value + shift[column] if shift else value
 
-            row.each(write)
+        row.each(write)
 
-        _for_rows(rows, width, work)
-    return f.built
+    _for_rows(rows, width, work)

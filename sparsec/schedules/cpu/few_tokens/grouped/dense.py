@@ -2,8 +2,6 @@
 
 from itertools import chain, product
 
-from tvm import tirx
-
 from sparsec.formats.few_tokens.base import UNIT
 from sparsec.formats.few_tokens.grouped import STREAMS, Grouped
 from sparsec.hardware import Cpu
@@ -45,8 +43,8 @@ def multiply_dense(tile: Tile) -> None:
 def _span_totals(tile: Tile, sources: list[Pointer], span: Expr) -> list[list[Register]]:
     """The products of the stored levels and the digits, as [slab][row]."""
     coding, lanes, dot = tile.format.coding, tile.format.slab, dot_for(tile.cpu)
-    run, nibble = coding.run, _repeat(0x0F0F0F0F, lanes)
-    totals = [[Register(_repeat(0, lanes)) for _ in tile.rows] for _ in sources]
+    run, nibble = coding.run, splat(0x0F0F0F0F, lanes, "int32")
+    totals = [[Register(splat(0, lanes, "int32")) for _ in tile.rows] for _ in sources]
     with loop(0, coding.span * coding.level_bits // 32, run) as start:
         for source, at in product(sources if tile.cold else (), range(0, run * lanes, LINE_BYTES // 4)):
             prefetch(source + (start * lanes + at + _AHEAD_BYTES // 4))
@@ -56,7 +54,7 @@ def _span_totals(tile: Tile, sources: list[Pointer], span: Expr) -> list[list[Re
             # With a count that it could see, LLVM would unroll the loop, regroup the additions, and spill their terms.
             with loop(start, start + tile.band.arrays["sizes"][1]) as word:
                 stored = [let(source.load(word * lanes, lanes)) for source in sources]
-                levels = [[let(both >> _repeat(4 * half, lanes) & nibble) for half in halves] for both in stored]
+                levels = [[let(both >> splat(4 * half, lanes, "int32") & nibble) for half in halves] for both in stored]
                 for number, row in enumerate(tile.rows):
                     first = span * (coding.span // 4) + word * len(halves)
                     inputs = [let(splat(row.words[first + place], lanes)) for place in range(len(halves))]
@@ -89,17 +87,13 @@ class GroupedColumn:
             words = arrays["levels"].load(
                 ((stream * arrays["sizes"][0] + tile) * self._words + self._word) * lanes, lanes
             )
-            stored = words >> splat(self._shift, lanes) & _repeat((1 << coding.level_bits) - 1, lanes)
+            stored = words >> splat(self._shift, lanes) & splat((1 << coding.level_bits) - 1, lanes, "int32")
             place = let(((tile * self._spans + self._span) * STREAMS + stream) * lanes)
             zeros = (
-                _repeat(coding.zero_point, lanes)
+                splat(coding.zero_point, lanes, "int32")
                 if coding.zero_point
                 else arrays["zeros"].load(place, lanes).astype(stored.ty)
             )
             scales = load_weights(arrays["scales"], place, lanes, self._cpu)
             vectors.append((stored - zeros).astype(f"float32x{lanes}") * scales)
         return vectors
-
-
-def _repeat(value: int, lanes: int) -> Expr:
-    return splat(tirx.const(value, "int32"), lanes)

@@ -8,14 +8,14 @@ from tvm import tirx
 
 from sparsec.hardware import Cpu
 from sparsec.schedules.cpu.encodings.grouped import GroupedLevels
-from sparsec.schedules.cpu.few_tokens.lanes import across
-from sparsec.schedules.cpu.integer.dot import as_type, shuffle
+from sparsec.schedules.cpu.integer.dot import across, as_type, shuffle
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Index,
     Pointer,
     ceil_div,
-    function,
+    kernel,
     let,
     loop,
     parallel,
@@ -55,19 +55,18 @@ class Digits:
         return Digits(view(factors), view(words), self.coding)
 
 
-def round_inputs(coding: GroupedLevels, cpu: Cpu) -> tirx.PrimFunc:
-    with function("round_inputs", (coding, cpu)) as routine:
-        x, factors, words = routine.pointer("x"), routine.pointer("factors"), routine.pointer("words", "int32")
-        tokens, _ = routine.integer("tokens"), routine.integer("inputs")
-        with (
-            parallel(ceil_div(tokens, _TASK_TOKENS)) as task,
-            loop(task * _TASK_TOKENS, smaller((task + 1) * _TASK_TOKENS, tokens)) as token,
-        ):
-            rows = [Digits(factors, words, coding).row(token, digit) for digit in range(coding.digits)]
-            source = _in_whole_spans(x + token * coding.inputs, coding)
-            with loop(coding.spans) as span:
-                _round_span(source + span * coding.span, rows, span, coding, cpu.lanes)
-    return routine.built
+@kernel("round_inputs")
+def round_inputs(routine: Function, coding: GroupedLevels, cpu: Cpu) -> None:
+    x, factors, words = routine.pointer("x"), routine.pointer("factors"), routine.pointer("words", "int32")
+    tokens, _ = routine.integer("tokens"), routine.integer("inputs")
+    with (
+        parallel(ceil_div(tokens, _TASK_TOKENS)) as task,
+        loop(task * _TASK_TOKENS, smaller((task + 1) * _TASK_TOKENS, tokens)) as token,
+    ):
+        rows = [Digits(factors, words, coding).row(token, digit) for digit in range(coding.digits)]
+        source = _in_whole_spans(x + token * coding.inputs, coding)
+        with loop(coding.spans) as span:
+            _round_span(source + span * coding.span, rows, span, coding, cpu.lanes)
 
 
 def _in_whole_spans(x: Pointer, coding: GroupedLevels) -> Pointer:
@@ -88,7 +87,7 @@ def _round_span(
 ) -> None:
     """A NaN or an infinity reaches the scale, and so the results."""
     values = [let(source.load(at, lanes)) for at in range(0, coding.span, lanes)]
-    sizes = [as_type(value, "int32") & splat(tirx.const(0x7FFFFFFF, "int32"), lanes) for value in values]
+    sizes = [as_type(value, "int32") & splat(0x7FFFFFFF, lanes, "int32") for value in values]
     bits = across(reduce(tirx.max, sizes), tirx.max)
     tiny, largest = splat(_TINY, 1), let(tirx.reinterpret("float32", bits))
     inverse = let(splat(splat(_LARGEST, 1) / tirx.Select(largest < tiny, tiny, largest), lanes))

@@ -38,9 +38,9 @@ def multiply_windows(tile: Tile) -> None:
     keys = list(product(range(len(tile.streams)), range(len(tile.rows))))
     record = len(keys) * SLAB
     noted = scratch((coding.spans + 1) * record, "int16")  # [span, after one of zeros][stream][digit row][row]
-    noted[0] = _repeat(0, "int16", record)
+    noted[0] = splat(0, record, "int16")
     totals = {
-        (key, part): Register(_repeat(0, "int16", width // 2)) for key in keys for part in range(0, STEP_BYTES, width)
+        (key, part): Register(splat(0, width // 2, "int16")) for key in keys for part in range(0, STEP_BYTES, width)
     }
     columns = [Register(index(0)) for _ in tile.streams]
     inputs = [view(row.words, "int8") for row in tile.rows]
@@ -59,13 +59,13 @@ def multiply_windows(tile: Tile) -> None:
             span = let(column >> (coding.span.bit_length() - 1))
             for part in range(0, STEP_BYTES, width):
                 entries = let(as_type(sources[source].load(step * STEP_BYTES + part, width), "int8"))
-                nibble = _repeat(15, "int8", width)
+                nibble = splat(15, width, "int8")
                 places, stored = (
                     let(entries & nibble),
-                    as_type(as_type(entries, "uint16") >> _repeat(4, "uint16", width // 2), "int8"),
+                    as_type(as_type(entries, "uint16") >> splat(4, width // 2, "uint16"), "int8"),
                 )
                 if coding.zero_point:
-                    zeros = _repeat(coding.zero_point, "int8", width)
+                    zeros = splat(coding.zero_point, width, "int8")
                 else:
                     own = arrays["zeros"].load(tile.place(span, stream) + part // 2, width // 2)
                     zeros = as_type(shuffle([own, own], [at // 2 for at in range(width)]), "int8")
@@ -107,7 +107,3 @@ def _pair_sums(levels: Expr, inputs: Expr, cpu: Cpu) -> Expr:
     signed = tirx.call_llvm_pure_intrin(f"int8x{count}", name.format("psign.b"), inputs, levels)
     sizes = tirx.call_llvm_pure_intrin(f"int8x{count}", "llvm.abs", levels, tirx.const(False))
     return tirx.call_llvm_pure_intrin(f"int16x{count // 2}", name.format("pmadd.ub.sw"), sizes, signed)
-
-
-def _repeat(value: int, dtype: str, lanes: int) -> Expr:
-    return splat(tirx.const(value, dtype), lanes)
