@@ -47,7 +47,7 @@ def lower_sum_of_windows(cpu: Cpu, lowering: Lowering, var: Var) -> None:
     shape = ir.shape_of(columns)
     window, places = shape[2 : 2 + rank], shape[2 + rank :]
     if rank <= 3 and all(isinstance(size, int) for size in window):
-        kernel = overlap_kernel(*(_three(own, 1) for own in (window, spec.strides, spec.dilations)), cpu.lanes)
+        kernel = overlap_kernel(_three(window, 1), _three(spec.strides, 1), _three(spec.dilations, 1), cpu.lanes)
         sizes = [math.prod(shape[:2]), *_three(places, 1), *_three(ir.shape_of(var)[2:], 1), *_three(pads, 0)]
         bind_kernel(graph, var, kernel, [*sizes, columns])
 

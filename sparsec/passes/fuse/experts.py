@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 
 import numpy as np
-import tvm
 from tvm import relax, tirx
 
 from sparsec import ir
 from sparsec.ops import Chain, Linear
 from sparsec.ops.weights import ROUTED
 from sparsec.passes.gates import selects
-from sparsec.passes.graph import Graph, Var, graph_pass
+from sparsec.passes.graph import Graph, Var, block_pass
 from sparsec.passes.lower.kernel_calls import kernel_call
 from sparsec.passes.shapes import (
     features_of,
@@ -42,20 +41,17 @@ class _Expert:
     inputs: frozenset[relax.Expr]
 
 
-def route_experts() -> tvm.transform.Pass:
+@block_pass
+def route_experts(graph: Graph) -> None:
     """After selection, so that the formats suit the number of tokens that the whole mixture gets."""
-
-    def rewrite(graph: Graph) -> None:
-        for var in graph:
-            _gate_before_stacking(graph, var)
-        order = list(graph)
-        experts = [expert for var in order if (expert := _find_expert(graph, var, order))]
-        readers = Counter(tensor for expert in experts for tensor in expert.inputs)
-        for expert in experts:
-            if any(readers[tensor] > 1 for tensor in expert.inputs):
-                _route(graph, expert)
-
-    return graph_pass("RouteExperts", rewrite)
+    for var in graph:
+        _gate_before_stacking(graph, var)
+    order = list(graph)
+    experts = [expert for var in order if (expert := _find_expert(graph, var, order))]
+    readers = Counter(tensor for expert in experts for tensor in expert.inputs)
+    for expert in experts:
+        if any(readers[tensor] > 1 for tensor in expert.inputs):
+            _route(graph, expert)
 
 
 def _gate_before_stacking(graph: Graph, var: Var) -> None:

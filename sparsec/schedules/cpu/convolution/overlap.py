@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import prod
 
 from tvm import tirx
@@ -12,13 +11,14 @@ from sparsec.schedules.cpu.default.work import larger, spread, unravel
 from sparsec.schedules.cpu.panel_edges import transpose_routine
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     Pointer,
     Register,
     ceil_div,
     divide,
     either,
-    function,
     invoke,
+    kernel,
     let,
     loop,
     prefetch,
@@ -35,22 +35,20 @@ _ROWS_TOGETHER = 8
 _PLACES_TOGETHER = _LINE = 16
 
 
-@cache
+@kernel("sum_windows")
 def overlap_kernel(
-    window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...], lanes: int
-) -> tirx.PrimFunc:
+    f: Function, window: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...], lanes: int
+) -> None:
     """(planes, *places, *output image, *leading pads, [planes][*window][*places], y), with three axes each."""
-    with function("sum_windows", (window, strides, dilations, lanes)) as f:
-        planes = f.integer("planes")
-        places, image, pads = ([f.integer(n) for _ in range(3)] for n in ("places", "extent", "pad"))
-        columns, y, count = f.pointer("columns"), f.pointer("y"), let(prod(places))
-        if strides[2] > _MOST_PHASES or window[2] > _MOST_COLUMNS:
-            with spread(planes, planes * count * prod(window)) as plane:
-                own = columns + let(plane * count * prod(window)), y + let(plane * prod(image))
-                _scatter(*own, (window, strides, dilations), places, image, pads)
-        else:
-            _gather(columns, y, (window, strides, dilations), places, image, pads, planes, lanes)
-    return f.built
+    planes = f.integer("planes")
+    places, image, pads = ([f.integer(n) for _ in range(3)] for n in ("places", "extent", "pad"))
+    columns, y, count = f.pointer("columns"), f.pointer("y"), let(prod(places))
+    if strides[2] > _MOST_PHASES or window[2] > _MOST_COLUMNS:
+        with spread(planes, planes * count * prod(window)) as plane:
+            own = columns + let(plane * count * prod(window)), y + let(plane * prod(image))
+            _scatter(*own, (window, strides, dilations), places, image, pads)
+    else:
+        _gather(columns, y, (window, strides, dilations), places, image, pads, planes, lanes)
 
 
 def _gather(

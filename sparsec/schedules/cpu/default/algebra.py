@@ -1,7 +1,6 @@
 """Determinants by Gaussian elimination, and Fourier transforms whose length is a power of two."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from tvm import tirx
 
@@ -12,27 +11,25 @@ from sparsec.schedules.tir import Expr, Pointer
 ROW_MULTIPLE = 8  # of a matrix while it is eliminated
 
 
-@cache
-def determinant(dtype: str) -> tirx.PrimFunc:
+@tir.kernel("determinant")
+def determinant(f: tir.Function, dtype: str) -> None:
     """Takes the matrices, their count, their side and a pitch. Gives the results, and room for rows of that pitch."""
-    with tir.function("determinant", dtype) as f:
-        x, count, side, pitch = f.pointer("x", dtype), f.integer("count"), f.integer("side"), f.integer("pitch")
-        y, room = f.pointer("y", dtype), f.pointer("room", dtype)
-        with spread(count, count * side * side * (tir.divide(side, ROW_MULTIPLE) + 1)) as number:
-            matrix, y[number] = room + tir.let(number * side * pitch), tirx.const(1, dtype)
-            with tir.loop(side) as row:
-                matrix[(row + 1) * pitch - ROW_MULTIPLE] = tir.splat(tirx.const(0, dtype), ROW_MULTIPLE)
-                with tir.loop(side) as column:
-                    matrix[row * pitch + column] = x[(number * side + row) * side + column]
-            with tir.loop(side) as step:
-                y[number] = y[number] * exchange_rows(matrix, side, pitch, step)
-                first = tir.let(step + 1 - tir.remainder(step + 1, ROW_MULTIPLE))  # earlier columns no longer count
-                with tir.loop(step + 1, side) as row:
-                    factor = tir.splat(multiple_of_pivot(matrix, pitch, step, row), ROW_MULTIPLE)
-                    with tir.loop(first, side, ROW_MULTIPLE) as column:
-                        own, taken = (matrix.load(at * pitch + column, ROW_MULTIPLE) for at in (row, step))
-                        matrix[row * pitch + column] = own - factor * taken
-    return f.built
+    x, count, side, pitch = f.pointer("x", dtype), f.integer("count"), f.integer("side"), f.integer("pitch")
+    y, room = f.pointer("y", dtype), f.pointer("room", dtype)
+    with spread(count, count * side * side * (tir.divide(side, ROW_MULTIPLE) + 1)) as number:
+        matrix, y[number] = room + tir.let(number * side * pitch), tirx.const(1, dtype)
+        with tir.loop(side) as row:
+            matrix[(row + 1) * pitch - ROW_MULTIPLE] = tir.splat(0, ROW_MULTIPLE, dtype)
+            with tir.loop(side) as column:
+                matrix[row * pitch + column] = x[(number * side + row) * side + column]
+        with tir.loop(side) as step:
+            y[number] = y[number] * exchange_rows(matrix, side, pitch, step)
+            first = tir.let(step + 1 - tir.remainder(step + 1, ROW_MULTIPLE))  # earlier columns no longer count
+            with tir.loop(step + 1, side) as row:
+                factor = tir.splat(multiple_of_pivot(matrix, pitch, step, row), ROW_MULTIPLE)
+                with tir.loop(first, side, ROW_MULTIPLE) as column:
+                    own, taken = (matrix.load(at * pitch + column, ROW_MULTIPLE) for at in (row, step))
+                    matrix[row * pitch + column] = own - factor * taken
 
 
 def exchange_rows(matrix: Pointer, side: Expr, pitch: Expr, step: Expr) -> Expr:
@@ -92,18 +89,16 @@ class Transform:
             target[at], target[at + (self.size >> 1)] = even[part] + turned, even[part] - turned
 
 
-@cache
-def butterflies(dtype: str, lanes: int) -> tirx.PrimFunc:
-    with tir.function("butterflies", (dtype, lanes)) as f:
-        transform = Transform.declare(f, dtype)
-        start = transform.before(tir.index(0))
-        with tir.loop(2 * transform.size) as at:
-            start[at] = transform.x[at]
-        with tir.loop(transform.stages) as stage:
-            width = transform.width(stage)
-            whole = tir.let(width - tir.remainder(width, lanes))
-            with spread(tir.index(1) << stage, 2 * transform.size) as group:
-                for first, end, count in ((0, whole, lanes), (whole, width, 1)):
-                    with tir.loop(first, end, count) as column:
-                        transform.join(stage, group, column, count)
-    return f.built
+@tir.kernel("butterflies")
+def butterflies(f: tir.Function, dtype: str, lanes: int) -> None:
+    transform = Transform.declare(f, dtype)
+    start = transform.before(tir.index(0))
+    with tir.loop(2 * transform.size) as at:
+        start[at] = transform.x[at]
+    with tir.loop(transform.stages) as stage:
+        width = transform.width(stage)
+        whole = tir.let(width - tir.remainder(width, lanes))
+        with spread(tir.index(1) << stage, 2 * transform.size) as group:
+            for first, end, count in ((0, whole, lanes), (whole, width, 1)):
+                with tir.loop(first, end, count) as column:
+                    transform.join(stage, group, column, count)

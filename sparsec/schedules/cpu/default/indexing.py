@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import partial
 from math import prod
 
 from tvm import tirx
@@ -12,21 +12,12 @@ from sparsec.schedules.cpu.default.evaluate import decode, encode, extreme, stor
 from sparsec.schedules.cpu.default.work import unravel
 from sparsec.schedules.tir import Expr, Pointer
 
-
-def _larger(first: Expr, second: Expr) -> Expr:
-    return extreme(first, second, largest=True)
-
-
-def _smaller(first: Expr, second: Expr) -> Expr:
-    return extreme(first, second, largest=False)
-
-
 UPDATES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "update": lambda _, new: new,
     "add": operator.add,
     "mul": operator.mul,
-    "max": _larger,
-    "min": _smaller,
+    "max": partial(extreme, largest=True),
+    "min": partial(extreme, largest=False),
 }
 
 
@@ -56,37 +47,42 @@ def check_indices(dtype: str, axes: int, message: str) -> tirx.PrimFunc:
     return f.built
 
 
-@cache
-def scatter_elements(rank: int, axis: int, dtype: str, update: str) -> tirx.PrimFunc:
+@tir.kernel("scatter_elements")
+def scatter_elements(f: tir.Function, rank: int, axis: int, dtype: str, update: str) -> None:
     """Takes the data, checked indices and updates, then the shapes of the data and of the indices."""
-    with tir.function("scatter_elements", (rank, axis, dtype, update)) as f:
-        data, indices = f.pointer("data", storage_type(dtype)), f.pointer("indices", "int64")
-        updates = f.pointer("updates", storage_type(dtype))
-        shape, extents = ([f.integer("size") for _ in range(rank)] for _ in range(2))
-        y = f.pointer("y", storage_type(dtype))
-        _copy(data, y, prod(shape))
-        with tir.loop(prod(extents)) as position:
-            place = unravel(position, extents)
-            place[axis] = indices[position]
-            offset = tir.let(sum(at * prod(shape[number + 1 :]) for number, at in enumerate(place)))
-            apply_update(y + offset, updates + position, dtype, update)
-    return f.built
+    data, indices, updates = scattered_operands(f, dtype)
+    shape, extents = ([f.integer("size") for _ in range(rank)] for _ in range(2))
+    y = f.pointer("y", storage_type(dtype))
+    _copy(data, y, prod(shape))
+    with tir.loop(prod(extents)) as position:
+        place = unravel(position, extents)
+        place[axis] = indices[position]
+        apply_update(y + offset_of(place, shape), updates + position, dtype, update)
 
 
-@cache
-def scatter_slices(axes: int, dtype: str, update: str) -> tirx.PrimFunc:
+@tir.kernel("scatter_slices")
+def scatter_slices(f: tir.Function, axes: int, dtype: str, update: str) -> None:
     """Takes the data, checked index tuples and updates, then the indexed extents, a slice's size and the count."""
-    with tir.function("scatter_slices", (axes, dtype, update)) as f:
-        data, indices = f.pointer("data", storage_type(dtype)), f.pointer("indices", "int64")
-        updates = f.pointer("updates", storage_type(dtype))
-        shape = [f.integer("size") for _ in range(axes + 1)]
-        count, y = f.integer("count"), f.pointer("y", storage_type(dtype))
-        _copy(data, y, prod(shape))
-        with tir.loop(count) as position:
-            offset = tir.let(sum(indices[position * axes + axis] * prod(shape[axis + 1 :]) for axis in range(axes)))
-            with tir.loop(shape[-1]) as at:
-                apply_update(y + (offset + at), updates + (position * shape[-1] + at), dtype, update)
-    return f.built
+    data, indices, updates = scattered_operands(f, dtype)
+    shape = [f.integer("size") for _ in range(axes + 1)]
+    count, y = f.integer("count"), f.pointer("y", storage_type(dtype))
+    _copy(data, y, prod(shape))
+    with tir.loop(count) as position:
+        offset = offset_of([indices[position * axes + axis] for axis in range(axes)], shape)
+        with tir.loop(shape[-1]) as at:
+            apply_update(y + (offset + at), updates + (position * shape[-1] + at), dtype, update)
+
+
+def scattered_operands(f: tir.Function, dtype: str) -> tuple[Pointer, Pointer, Pointer]:
+    return (
+        f.pointer("data", storage_type(dtype)),
+        f.pointer("indices", "int64"),
+        f.pointer("updates", storage_type(dtype)),
+    )
+
+
+def offset_of(place: list[Expr], shape: list[Expr]) -> Expr:
+    return tir.let(sum(at * prod(shape[axis + 1 :]) for axis, at in enumerate(place)))
 
 
 def _copy(source: Pointer, target: Pointer, count: Expr) -> None:

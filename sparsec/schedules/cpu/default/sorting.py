@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
@@ -20,30 +19,28 @@ _DIGIT_BITS = 8
 _LARGE_SHARE = 8  # from one kept element in so many, it is faster to sort them all
 
 
-@cache
-def top_k(descending: bool, dtype: str, index_dtype: str) -> tirx.PrimFunc:
+@tir.kernel("top_k")
+def top_k(f: tir.Function, descending: bool, dtype: str, index_dtype: str) -> None:
     """The first `kept` values in stable order, and their places. NaN counts as the largest value."""
-    with tir.function("top_k", (descending, dtype, index_dtype)) as f:
-        x = f.pointer("x", storage_type(dtype))
-        outer, length, inner, kept = (f.integer(name) for name in ("outer", "length", "inner", "kept"))
-        values, places = f.pointer("values", storage_type(dtype)), f.pointer("places", index_dtype)
-        with tir.when(length > 1 << _PLACE_BITS):
-            tir.fail("an axis of {} entries is too long to sort", length)
-        with spread(outer * inner, outer * length * inner * 4) as number:
-            slab, column = unravel(number, [outer, inner])
-            source, first = x + tir.let(slab * length * inner + column), tir.let(slab * kept * inner + column)
-            size = tir.let(tir.smaller(kept, length))
-            line = _Line(source, values + first, places + first, inner, length, size, dtype, descending)
-            tir.either(
-                tirx.And(length <= _SHORT, size <= _MOST_INSERTED),
-                lambda: _by_insertion(line),
-                lambda: tir.either(
-                    tirx.And(length > _SHORT, size * _LARGE_SHARE >= length),
-                    lambda: _by_digits(line),
-                    lambda: _by_heap(line),
-                ),
-            )
-    return f.built
+    x = f.pointer("x", storage_type(dtype))
+    outer, length, inner, kept = f.integers("outer", "length", "inner", "kept")
+    values, places = f.pointer("values", storage_type(dtype)), f.pointer("places", index_dtype)
+    with tir.when(length > 1 << _PLACE_BITS):
+        tir.fail("an axis of {} entries is too long to sort", length)
+    with spread(outer * inner, outer * length * inner * 4) as number:
+        slab, column = unravel(number, [outer, inner])
+        source, first = x + tir.let(slab * length * inner + column), tir.let(slab * kept * inner + column)
+        size = tir.let(tir.smaller(kept, length))
+        line = _Line(source, values + first, places + first, inner, length, size, dtype, descending)
+        tir.either(
+            tirx.And(length <= _SHORT, size <= _MOST_INSERTED),
+            lambda: _by_insertion(line),
+            lambda: tir.either(
+                tirx.And(length > _SHORT, size * _LARGE_SHARE >= length),
+                lambda: _by_digits(line),
+                lambda: _by_heap(line),
+            ),
+        )
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from sparsec.schedules.tir import (
     function,
     index,
     invoke,
+    kernel,
     let,
     loop,
     parallel,
@@ -104,54 +105,50 @@ def convolution_kernel(
     return f.built
 
 
-@cache
-def _gather_routine(gathered: bool, dot: Dot) -> tirx.PrimFunc:
+@kernel("gather_panel")
+def _gather_routine(f: Function, gathered: bool, dot: Dot) -> None:
     """Fill a panel in the form that the products read."""
     lanes = dot.lanes
     order = [cell % 4 * (lanes // 4) + cell // 4 for cell in range(lanes)]  # which `interleave` undoes
-    with function("gather_panel", (gathered, dot)) as f:
-        x, offsets = f.pointer("x", "uint8"), f.pointer("offsets", "int64")
-        lines, panel = f.integer("lines"), f.pointer("panel", "int32")
+    x, offsets = f.pointer("x", "uint8"), f.pointer("offsets", "int64")
+    lines, panel = f.integer("lines"), f.pointer("panel", "int32")
 
-        def read(line: Pointer, pixel: int) -> Expr:
-            cells = shuffle([as_type(line.load(pixel, WORD * lanes), "int32")], order)
-            return let(cells ^ splat(tirx.const(-0x7F7F7F80, "int32"), lanes) if dot.signed else cells)
+    def read(line: Pointer, pixel: int) -> Expr:
+        cells = shuffle([as_type(line.load(pixel, WORD * lanes), "int32")], order)
+        return let(cells ^ splat(-0x7F7F7F80, lanes, "int32") if dot.signed else cells)
 
-        with loop(0, lines, WORD) as line:
-            sources, target = [view(x + offsets[line + place]) for place in range(WORD)], panel + line * CELLS_PER_INPUT
-            for pixel in range(0, PANEL, WORD * lanes):
-                vectors = [read(source, pixel) for source in sources]
-                for number, vector in enumerate(vectors if gathered else interleave(vectors)):
-                    target[number * CELLS_PER_INPUT + pixel // WORD if gathered else pixel + number * lanes] = vector
-    return f.built
+    with loop(0, lines, WORD) as line:
+        sources, target = [view(x + offsets[line + place]) for place in range(WORD)], panel + line * CELLS_PER_INPUT
+        for pixel in range(0, PANEL, WORD * lanes):
+            vectors = [read(source, pixel) for source in sources]
+            for number, vector in enumerate(vectors if gathered else interleave(vectors)):
+                target[number * CELLS_PER_INPUT + pixel // WORD if gathered else pixel + number * lanes] = vector
 
 
-@cache
-def finish_routine(finish: Finish, dot: Dot) -> tirx.PrimFunc:
+@kernel("finish_planes")
+def finish_routine(f: Function, finish: Finish, dot: Dot) -> None:
     lanes = dot.lanes
-    with function("finish_planes", (finish, dot)) as f:
-        rows, held, features, pitch = map(f.integer, ("rows", "held", "features", "pitch"))
-        sums, grid, row_sums = f.pointer("sums", "int32"), f.pointer("grid"), f.pointer("row_sums", "int32")
-        constants = f.pointer("constants")
-        kinds = enumerate((*finish.operands, finish.result))
-        pairs = [(f.pointer(f"planes{number}", kind), f.pointer(f"grid{number}")) for number, kind in kinds]
-        *operands, (y, scale, zero_point) = ((planes, let(own[0]), let(own[1])) for planes, own in pairs)
-        source, quantiser = Quantiser(let(grid[0]), let(grid[1]), dot), Quantiser(scale, zero_point, dot, exact=False)
-        zero = let(source.stored_zero)
-        with loop(rows) as row:
-            own = RowSums(finish.steps, source.scale, zero * row_sums[row], constants + row, features)
-            with loop(0, held, WORD * lanes) as pixel:
-                at = let(row * pitch + pixel)
-                vectors = [
-                    own.finished(sums.load(row * PANEL + pixel + v, lanes), _read(operands, at + v, lanes))
-                    for v in range(0, WORD * lanes, lanes)
-                ]
-                if finish.result == "uint8":
-                    y[at] = quantiser.levels(vectors)
-                else:
-                    for number, vector in enumerate(vectors):
-                        y[at + number * lanes] = vector
-    return f.built
+    rows, held, features, pitch = f.integers("rows", "held", "features", "pitch")
+    sums, grid, row_sums = f.pointer("sums", "int32"), f.pointer("grid"), f.pointer("row_sums", "int32")
+    constants = f.pointer("constants")
+    kinds = enumerate((*finish.operands, finish.result))
+    pairs = [(f.pointer(f"planes{number}", kind), f.pointer(f"grid{number}")) for number, kind in kinds]
+    *operands, (y, scale, zero_point) = ((planes, let(own[0]), let(own[1])) for planes, own in pairs)
+    source, quantiser = Quantiser(let(grid[0]), let(grid[1]), dot), Quantiser(scale, zero_point, dot, exact=False)
+    zero = let(source.stored_zero)
+    with loop(rows) as row:
+        own = RowSums(finish.steps, source.scale, zero * row_sums[row], constants + row, features)
+        with loop(0, held, WORD * lanes) as pixel:
+            at = let(row * pitch + pixel)
+            vectors = [
+                own.finished(sums.load(row * PANEL + pixel + v, lanes), _read(operands, at + v, lanes))
+                for v in range(0, WORD * lanes, lanes)
+            ]
+            if finish.result == "uint8":
+                y[at] = quantiser.levels(vectors)
+            else:
+                for number, vector in enumerate(vectors):
+                    y[at + number * lanes] = vector
 
 
 def _read(operands: Sequence[tuple[Pointer, Expr, Expr]], at: Expr, lanes: int) -> list[Expr]:

@@ -23,10 +23,12 @@ from sparsec.schedules.cpu.panels import PANEL, granule, panel_widths, width_of
 from sparsec.schedules.cpu.products import dense, product
 from sparsec.schedules.tir import (
     Expr,
+    Function,
     ceil_div,
     divide,
     function,
     invoke,
+    kernel,
     lanes_of,
     let,
     loop,
@@ -69,53 +71,51 @@ def strip_widths(height: Size, width: Size, side: int, cpu: Cpu) -> tuple[int, .
     return tuple(sorted({own for blocks in strips for own in panel_widths(blocks, cpu)}, reverse=True))
 
 
-@cache
-def winograd_kernel(format: IntegerWinograd, finish: Finish, cpu: Cpu, widths: tuple[int, ...]) -> tirx.PrimFunc:
+@kernel("dense_int8_winograd")
+def winograd_kernel(f: Function, format: IntegerWinograd, finish: Finish, cpu: Cpu, widths: tuple[int, ...]) -> None:
     """(*the sizes below, x, grid, terms, row sums, constants, *(operand, its grid), the result's grid, y).
 
     x is unfolded for the window of a block, with copies of `pitch` bytes. The terms are packed for each band.
     """
     side, span, copies = format.side, format.span, Copies(format.blocks)
     multiply = product(dense.multiply_words, format.term, Terms(), ("uint16", "int16"), cpu, widths)
-    with function("dense_int8_winograd", (format, finish, cpu, widths)) as f:
-        names = ("batch", "channels", "pitch", "outputs", "height", "width")
-        batch, channels, pitch, outputs, height, width = map(f.integer, names)
-        x, grid, terms = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("terms", "int16")
-        row_sums, constants = f.pointer("row_sums", "int32"), f.pointer("constants")
-        planes = declare_planes(f, finish)
+    names = ("batch", "channels", "pitch", "outputs", "height", "width")
+    batch, channels, pitch, outputs, height, width = map(f.integer, names)
+    x, grid, terms = f.pointer("x", "uint8"), f.pointer("grid"), f.pointer("terms", "int16")
+    row_sums, constants = f.pointer("row_sums", "int32"), f.pointer("constants")
+    planes = declare_planes(f, finish)
 
-        across, out_pitch = let(ceil_div(width, side)), let(pitch_of(height * width))
-        inputs, bands = let(ceil_div(channels, 2) * 2), let(ceil_div(outputs, BAND))
-        line = let((ceil_div(smaller(height, _STRIP), side) * across + granule(cpu)) * side)
-        halfway = scratch(outputs * span * line + cpu.lanes, "uint32")  # [filter][row of terms][row of blocks][pixel]
-        with loop(batch) as image, loop(0, height, _STRIP) as top:
-            rows = let(smaller(height - top, _STRIP))
-            blocks = let(ceil_div(rows, side) * across)
-            tasks = let(ceil_div(blocks, PANEL) * span)
-            parts = parts_for(tasks, bands)
-            with parallel(tasks * parts) as task:
-                part, place = let(remainder(task, parts)), let(divide(task, parts))
-                panel, term_row = let(divide(place, span)), let(remainder(place, span))
-                held, size = width_of(panel, blocks, cpu), let(inputs * Terms().stride)
-                panels, sums = scratch(span * size, "int32"), scratch(span * BAND * PANEL, "uint32")
-                source = x + (image * channels * copies.count * pitch + divide(top, side) * across + panel * PANEL)
-                invoke(_pixel_routine(format, cpu), term_row, channels, pitch, across, held, source, panels)
-                with loop(divide(part * bands, parts), divide((part + 1) * bands, parts)) as band:
-                    count = let(smaller(outputs - band * BAND, BAND))
-                    with loop(span) as term:
-                        own = terms + (band * BAND * span**2 + (term_row * span + term) * count) * inputs
-                        operands = panels + term * size, sums + term * BAND * PANEL, count, inputs, held, held
-                        invoke(multiply, *operands, row_sums, grid, own, own)
-                    target = halfway + ((band * BAND * span + term_row) * line + panel * PANEL * side)
-                    invoke(_across_routine(format, cpu), count, held, span * line, sums, target)
-            with parallel(outputs) as output:
-                sums, at = scratch((rows + side) * width + PANEL, "int32"), (image * outputs + output) * out_pitch
-                invoke(_down_routine(format, cpu), rows, width, line, halfway + output * span * line, sums)
-                placed = [pointer for plane, own in planes for pointer in (plane + (at + top * width), own)]
-                sizes = (1, rows * width, outputs, out_pitch)
-                ending = finish_routine(finish, dot_for(cpu))
-                invoke(ending, *sizes, sums, grid, row_sums + output, constants + output, *placed)
-    return f.built
+    across, out_pitch = let(ceil_div(width, side)), let(pitch_of(height * width))
+    inputs, bands = let(ceil_div(channels, 2) * 2), let(ceil_div(outputs, BAND))
+    line = let((ceil_div(smaller(height, _STRIP), side) * across + granule(cpu)) * side)
+    halfway = scratch(outputs * span * line + cpu.lanes, "uint32")  # [filter][row of terms][row of blocks][pixel]
+    with loop(batch) as image, loop(0, height, _STRIP) as top:
+        rows = let(smaller(height - top, _STRIP))
+        blocks = let(ceil_div(rows, side) * across)
+        tasks = let(ceil_div(blocks, PANEL) * span)
+        parts = parts_for(tasks, bands)
+        with parallel(tasks * parts) as task:
+            part, place = let(remainder(task, parts)), let(divide(task, parts))
+            panel, term_row = let(divide(place, span)), let(remainder(place, span))
+            held, size = width_of(panel, blocks, cpu), let(inputs * Terms().stride)
+            panels, sums = scratch(span * size, "int32"), scratch(span * BAND * PANEL, "uint32")
+            source = x + (image * channels * copies.count * pitch + divide(top, side) * across + panel * PANEL)
+            invoke(_pixel_routine(format, cpu), term_row, channels, pitch, across, held, source, panels)
+            with loop(divide(part * bands, parts), divide((part + 1) * bands, parts)) as band:
+                count = let(smaller(outputs - band * BAND, BAND))
+                with loop(span) as term:
+                    own = terms + (band * BAND * span**2 + (term_row * span + term) * count) * inputs
+                    operands = panels + term * size, sums + term * BAND * PANEL, count, inputs, held, held
+                    invoke(multiply, *operands, row_sums, grid, own, own)
+                target = halfway + ((band * BAND * span + term_row) * line + panel * PANEL * side)
+                invoke(_across_routine(format, cpu), count, held, span * line, sums, target)
+        with parallel(outputs) as output:
+            sums, at = scratch((rows + side) * width + PANEL, "int32"), (image * outputs + output) * out_pitch
+            invoke(_down_routine(format, cpu), rows, width, line, halfway + output * span * line, sums)
+            placed = [pointer for plane, own in planes for pointer in (plane + (at + top * width), own)]
+            sizes = (1, rows * width, outputs, out_pitch)
+            ending = finish_routine(finish, dot_for(cpu))
+            invoke(ending, *sizes, sums, grid, row_sums + output, constants + output, *placed)
 
 
 @cache
@@ -123,7 +123,7 @@ def _pixel_routine(format: IntegerWinograd, cpu: Cpu) -> tirx.PrimFunc:
     """Fill a panel for each term of a row. An odd last channel is paired with itself, and its weights with zeros."""
     copies, lanes, pixels = Copies(format.blocks), cpu.lanes, format.transforms.pixels
     with function("winograd_pixels", (format.side, cpu)) as f:
-        term_row, channels, pitch, across, held = map(f.integer, ("term_row", "channels", "pitch", "across", "held"))
+        term_row, channels, pitch, across, held = f.integers("term_row", "channels", "pitch", "across", "held")
         x, panels = f.pointer("x", "uint8"), f.pointer("panels", "int32")
         size = let(ceil_div(channels, 2) * PANEL)
         for number, down in enumerate(pixels):
@@ -150,7 +150,7 @@ def _pixel_routine(format: IntegerWinograd, cpu: Cpu) -> tirx.PrimFunc:
 def _across_routine(format: IntegerWinograd, cpu: Cpu) -> tirx.PrimFunc:
     lanes = cpu.lanes
     with function("winograd_across", (format.side, cpu)) as f:
-        rows, held, pitch = map(f.integer, ("rows", "held", "pitch"))
+        rows, held, pitch = f.integers("rows", "held", "pitch")
         sums, halfway = f.pointer("sums", "uint32"), f.pointer("halfway", "uint32")
         with loop(rows) as row, loop(0, held, lanes) as block:
             terms = [let(sums.load((term * BAND + row) * PANEL + block, lanes)) for term in range(format.span)]
@@ -165,7 +165,7 @@ def _down_routine(format: IntegerWinograd, cpu: Cpu) -> tirx.PrimFunc:
     side, lanes, lost = format.side, cpu.lanes, format.lost_bits
     inverse = pow(format.transforms.factor**2 >> lost, -1, 2**32)
     with function("winograd_down", (side, cpu)) as f:
-        rows, width, line = map(f.integer, ("rows", "width", "line"))
+        rows, width, line = f.integers("rows", "width", "line")
         halfway, sums = f.pointer("halfway", "uint32"), f.pointer("sums", "int32")
         vectors, padded = let(ceil_div(width, lanes)), let(ceil_div(width, side) * side)
         with loop(ceil_div(rows, side)) as row, loop(vectors) as vector:
@@ -173,17 +173,17 @@ def _down_routine(format: IntegerWinograd, cpu: Cpu) -> tirx.PrimFunc:
             terms = [let(halfway.load(term * line + row * padded + pixel, lanes)) for term in range(format.span)]
             for below, factors in enumerate(format.transforms.results):
                 multiple = as_type(_combined([inverse], [_combined(factors, terms)]), "int32")
-                sums[(row * side + below) * width + pixel] = multiple >> splat(tirx.const(lost, "int32"), lanes)
+                sums[(row * side + below) * width + pixel] = multiple >> splat(lost, lanes, "int32")
     return f.built
 
 
 def _combined(factors: Sequence[int], vectors: Sequence[Expr]) -> Expr:
     """Their weighted sum."""
     dtype, lanes = str(vectors[0].ty).partition("x")[0], lanes_of(vectors[0])
-    total = splat(tirx.const(0, dtype), lanes)
+    total = splat(0, lanes, dtype)
     for factor, vector in zip(factors, vectors, strict=True):
         if factor:
-            part = vector * splat(tirx.const(abs(factor), dtype), lanes)
+            part = vector * splat(abs(factor), lanes, dtype)
             total = total + part if factor > 0 else total - part
     return total
 

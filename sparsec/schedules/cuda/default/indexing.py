@@ -6,7 +6,7 @@ from tvm import tirx
 
 from sparsec.schedules import tir
 from sparsec.schedules.cpu.default.evaluate import storage_type
-from sparsec.schedules.cpu.default.indexing import apply_update
+from sparsec.schedules.cpu.default.indexing import apply_update, offset_of, scattered_operands
 from sparsec.schedules.cpu.default.work import unravel
 from sparsec.schedules.cuda import device
 from sparsec.schedules.tir import Expr, Pointer
@@ -36,7 +36,7 @@ def check_indices(dtype: str, axes: int, message: str) -> tirx.PrimFunc:
 @tir.kernel("scatter_elements")
 def scatter_elements(f: tir.Function, rank: int, axis: int, dtype: str, update: str) -> None:
     """Takes the data, checked indices and updates, then the shapes of the data and of the indices."""
-    data, indices, updates = _operands(f, dtype)
+    data, indices, updates = scattered_operands(f, dtype)
     shape, extents = ([f.integer("size") for _ in range(rank)] for _ in range(2))
     y = f.pointer("y", storage_type(dtype))
     _copy(data, y, prod(shape))
@@ -44,22 +44,22 @@ def scatter_elements(f: tir.Function, rank: int, axis: int, dtype: str, update: 
     with device.each(prod(across)) as line:
         place = unravel(line, across)
         with tir.loop(extents[axis]) as place[axis]:
-            position = _offset(place, extents)
+            position = offset_of(place, extents)
             place[axis] = indices[position]
-            apply_update(y + _offset(place, shape), updates + position, dtype, update)
+            apply_update(y + offset_of(place, shape), updates + position, dtype, update)
 
 
 @tir.kernel("scatter_slices")
 def scatter_slices(f: tir.Function, axes: int, dtype: str, update: str) -> None:
     """Takes the data, checked index tuples and updates, then the indexed extents, a slice's size and the count."""
-    data, indices, updates = _operands(f, dtype)
+    data, indices, updates = scattered_operands(f, dtype)
     shape = [f.integer("size") for _ in range(axes + 1)]
     count, y = f.integer("count"), f.pointer("y", storage_type(dtype))
     _copy(data, y, prod(shape))
 
     def scatter(position: Expr, at: Expr) -> None:
         place = [*(indices[position * axes + axis] for axis in range(axes)), at]
-        apply_update(y + _offset(place, shape), updates + (position * shape[-1] + at), dtype, update)
+        apply_update(y + offset_of(place, shape), updates + (position * shape[-1] + at), dtype, update)
 
     if update == "update":  # ONNX allows no index twice
         with device.each(count * shape[-1]) as element:
@@ -67,18 +67,6 @@ def scatter_slices(f: tir.Function, axes: int, dtype: str, update: str) -> None:
     else:
         with device.each(shape[-1]) as at, tir.loop(count) as position:
             scatter(position, at)
-
-
-def _operands(f: tir.Function, dtype: str) -> tuple[Pointer, Pointer, Pointer]:
-    return (
-        f.pointer("data", storage_type(dtype)),
-        f.pointer("indices", "int64"),
-        f.pointer("updates", storage_type(dtype)),
-    )
-
-
-def _offset(place: list[Expr], shape: list[Expr]) -> Expr:
-    return tir.let(sum(at * prod(shape[axis + 1 :]) for axis, at in enumerate(place)))
 
 
 def _copy(source: Pointer, target: Pointer, count: Expr) -> None:
