@@ -55,7 +55,6 @@ ARCHITECTURES = {
     "GPTNeoXForCausalLM": _TEXT | _BASE,
     "LlamaForCausalLM": _TEXT
     | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536},
-    "Llama4ForCausalLM": _EXPERTS | {"num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size_mlp": 512},
     "MistralForCausalLM": _SMALL_DECODER,
     "MixtralForCausalLM": _EXPERTS | {"num_local_experts": 8},
     "Olmo2ForCausalLM": _SMALL_DECODER,

@@ -17,6 +17,7 @@ from .operators import OPERATORS, operator
 
 CASES = dict.fromkeys(ARCHITECTURES, architecture) | dict.fromkeys(OPERATORS, operator)
 _SPARSITY = 0.9
+_SAMPLES = 41_040  # 128 frames of wav2vec 2.0, as a text has 128 tokens
 
 
 def build(name: str, folder: Path) -> None:
@@ -36,7 +37,8 @@ def build(name: str, folder: Path) -> None:
         fixed = {name: array.shape for name, array in (feeds or {}).items()}
         module = sparsec.compile(dense, input_shapes=fixed, inputs=feeds, threads=1)
         module.save(folder / "dense.sparsec")
-        feeds = inputs_for(source, module, {}, feeds)
+        sounds = {port.name: (1, _SAMPLES) for port in module.get_inputs() if "samples" in port.shape}
+        feeds = inputs_for(source, module, sounds, feeds)
         np.savez(inputs, **feeds)
         # A single operator is its model's first and last layer, which `prune` leaves alone unless told.
         if any(weight.protection != "depthwise" for weight in find_weights(source)):

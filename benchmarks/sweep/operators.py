@@ -5,8 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import nn
 from torch.nn import functional as F
+from transformers.models.llama4 import modeling_llama4
 
 _PICTURE, _MAP, _TOKENS, _SCORES = (1, 64, 112, 112), (1, 256, 28, 28), (1, 128, 768), (1, 12, 256, 256)
+
+
+def llama4_experts() -> nn.Module:
+    """One of eight for each token, and a shared one. PyTorch cannot export the whole model's complex numbers."""
+    config = modeling_llama4.Llama4TextConfig(hidden_size=768, intermediate_size=1024, num_local_experts=8)
+    mixture = modeling_llama4.Llama4TextMoe(config)
+    for parameter in mixture.parameters():
+        nn.init.normal_(parameter, std=0.03)
+    return mixture
+
 
 # Each makes a module or a function, and lists its inputs' shapes.
 OPERATORS: dict[str, tuple] = {
@@ -26,6 +37,7 @@ OPERATORS: dict[str, tuple] = {
     "conv-transposed-1d": (lambda: nn.ConvTranspose1d(256, 128, 16, 8, 4), (1, 256, 500)),
     "lstm": (lambda: nn.LSTM(256, 256), (100, 1, 256)),
     "gru": (lambda: nn.GRU(256, 256), (100, 8, 256)),
+    "experts": (llama4_experts, _TOKENS),
     "matmul-batched": (lambda: torch.matmul, (12, 256, 64), (12, 64, 256)),
     "matmul-batched-vector": (lambda: torch.matmul, (32, 512, 512), (32, 512, 1)),
     "attention": (lambda: F.scaled_dot_product_attention, *[(1, 12, 256, 64)] * 3),
