@@ -21,6 +21,8 @@ def test_transforms_sampling_sorting_and_determinants(emulator):
         g.op("DeformConv", x, g.random(3, 2, 1, 1), x),
         g.op("Unique", g.op("Sign", g.op("Reshape", x, [-1, 2])), axis=0, sorted=0),
         g.op("Det", x),
+        g.op("InstanceNormalization", x, g.random(2), g.random(2)),
+        g.op("Gelu", x, domain="com.microsoft"),
         g.op("Pad", x, [0, 0, 1, 2, 0, 0, 2, 1], mode="reflect"),
         g.op("Resize", signal, "", "", [1, 19, 1], coordinate_transformation_mode="half_pixel_symmetric"),
     ]

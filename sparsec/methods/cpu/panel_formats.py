@@ -64,10 +64,10 @@ class DensePanels(_Tiled):
         return [Dense(height=4 if self.cpu.registers == 16 else 6, tile=self.tile(6))]
 
     def candidates(self, site: Site) -> list[Dense]:
-        """One vector of tokens, or two or four that are taken two at a time, need more rows to have enough sums."""
+        """Two or four vectors of tokens are taken two at a time, and four rows of those are too few sums."""
         (usual,) = self.formats(site.threads)
-        vectors = math.ceil(site.tokens / self.cpu.lanes) if site.varies == "fixed" else 0
-        return [replace(usual, height={1: 12, 2: 6, 4: 6}.get(vectors, usual.height))]
+        in_pairs = site.varies == "fixed" and math.ceil(site.tokens / self.cpu.lanes) in (2, 4)
+        return [replace(usual, height=6) if in_pairs else usual]
 
     def walk(self, format: Dense, pattern: Pattern, vectors: int) -> Walk:
         size, passes = format.values(pattern), pattern.rows * math.ceil(pattern.columns / format.tile)

@@ -174,3 +174,19 @@ def test_fixed_powers_print_nothing(capfd):
     x = g.input("x", [9])
     assert_matches_onnxruntime(g.model(*(g.op("Pow", x, power) for power in (2.0, 3.0, 5.0))), {"x": g.random(9)})
     assert capfd.readouterr().err == ""
+
+
+def test_gelu_and_instance_norm_are_one_kernel_each():
+    g = Graph()
+    x = g.input("x", ["batch", 3, "height", 11])
+    gelu = g.op("Mul", g.op("Mul", x, g.op("Add", g.op("Erf", g.op("Div", x, 2**0.5)), 1.0)), 0.5)
+    model = g.model(gelu, g.op("InstanceNormalization", x, g.random(3), g.random(3)))
+    feed = {"x": g.random(2, 3, 5, 11, scale=3)}
+    assert len(assert_matches_onnxruntime(model, feed, tolerance=2e-6).time_kernels(feed)) == 2
+
+
+def test_a_curve_that_is_nearly_gelu_keeps_its_values():
+    g = Graph()
+    x = g.input("x", [99])
+    y = g.op("Mul", g.op("Mul", x, g.op("Add", g.op("Erf", g.op("Div", x, 1.41)), 1.0)), 0.5)
+    assert_matches_onnxruntime(g.model(y), {"x": g.random(99)}, tolerance=2e-6)

@@ -96,7 +96,11 @@ def group_normalization(node: Node) -> Value:
         graph.facts.unify(channels % groups, 0, f"channels that divide into {groups} groups")
         members = channels // groups
     grouped = graph.tensor(graph.reshape(node.value(0), [batch, groups, members * product(image)]))
-    normal = _standardise(graph, grouped, [2], node.attribute("epsilon", 1e-5))
+    epsilon = node.attribute("epsilon", 1e-5)
+    if node.type == "InstanceNormalization" and {node.dtype(index) for index in range(3)} == {"float32"}:
+        scale, shift = (graph.conform(graph.tensor(_per_channel(node, index, groups)), [groups]) for index in (1, 2))
+        return graph.reshape(graph.emit(relax.op.nn.instance_norm(grouped, scale, shift, 1, [2], epsilon)), shape)
+    normal = _standardise(graph, grouped, [2], epsilon)
     if node.type == "GroupNormalization" and node.opset < 21 and same(product(node.shape(1)), groups):
         scale, shift = (graph.reshape(_per_channel(node, index, groups), [groups, 1]) for index in (1, 2))
         return graph.reshape(_affine(graph, normal, scale, shift), shape)

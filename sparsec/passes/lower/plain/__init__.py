@@ -12,6 +12,7 @@ from sparsec.schedules.cpu.default.library import Library
 
 def plain_operator_passes(kernels: Library) -> list[Pass]:
     return [
+        decompositions.recognise_gelu(),
         rewrite_operators("DecomposeOperators", decompositions.RULES | windows.RULES, kernels),
         rewrite_operators("CallLibraryKernels", library.RULES | indexing.RULES, kernels),
         relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in VIEWS]),

@@ -6,8 +6,14 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from sparsec import ir
-from sparsec.passes.lower.plain.library import is_row_operation
+from sparsec.epilogues import functions
+from sparsec.passes.fuse.steps.activations import match_activation
+from sparsec.passes.fuse.steps.match import Site as StepSite
+from sparsec.passes.graph import Graph, block_pass
+from sparsec.passes.lower.plain.library import is_row_operation, normalises_planes
 from sparsec.passes.lower.plain.rewriter import Rule, Site
+from sparsec.passes.shapes import is_float_tensor
+from sparsec.passes.tokenwise import tensors_of
 
 op = relax.op
 
@@ -29,7 +35,9 @@ def _layer_norm(site: Site, call: relax.Call) -> relax.Expr | None:
     return _affine(site, call, _standardise(site, x, axes, call.attrs.epsilon), axes)
 
 
-def _instance_norm(site: Site, call: relax.Call) -> relax.Expr:
+def _instance_norm(site: Site, call: relax.Call) -> relax.Expr | None:
+    if normalises_planes(call):
+        return None
     standard = _standardise(site, call.args[0], list(call.attrs.axes), call.attrs.epsilon)
     return _affine(site, call, standard, [call.attrs.channel_axis])
 
@@ -49,6 +57,24 @@ def _variance(site: Site, call: relax.Call) -> relax.Expr:
     axes = None if call.attrs.axis is None else list(call.attrs.axis)
     centred = site.emit(op.subtract(call.args[0], op.mean(call.args[0], axes, keepdims=True)))
     return op.mean(op.multiply(centred, centred), axes, keepdims=call.attrs.keepdims)
+
+
+@block_pass
+def recognise_gelu(graph: Graph) -> None:
+    """Where no layer has taken it in. Its own polynomial is much shorter than the error function's."""
+    for var in graph:
+        for source in tensors_of(graph, graph.arguments(var)[0]) if graph.operator(var) == "erf" else ():
+            for match in match_activation(StepSite(graph, source, 0)) if is_float_tensor(source) else ():
+                if match.steps[0].name == "gelu":
+                    graph.replace(match.result, op.nn.gelu(source))
+                    break
+
+
+def _gelu(site: Site, call: relax.Call) -> relax.Expr | None:
+    def gelu(x: te.Tensor) -> te.Tensor:
+        return te.compute(x.shape, lambda *at: functions.gelu(x(*at)), name="gelu")
+
+    return site.builder.call_te(gelu, call.args[0]) if ir.dtype_of(call) == "float32" else None
 
 
 def _gelu_tanh(site: Site, call: relax.Call) -> relax.Expr:
@@ -116,6 +142,7 @@ RULES: dict[str, Rule] = {
     "nn.group_norm": _group_norm,
     "variance": _variance,
     "nn.log_softmax": _log_softmax,
+    "nn.gelu": _gelu,
     "nn.gelu_tanh": _gelu_tanh,
     "power": _power,
 }

@@ -59,9 +59,23 @@ def _softmax(site: Site, call: relax.Call) -> relax.Expr | None:
 
 def _layer_norm(site: Site, call: relax.Call) -> relax.Expr:
     (x, gain, shift), attrs = call.args, call.attrs
-    kernel = site.kernels.norm(True, bool(attrs.scale), bool(attrs.center), attrs.epsilon)
+    channels = ir.shape_of(x)[attrs.channel_axis] if ir.operator_name(call) == "nn.instance_norm" else 0
+    kernel = site.kernels.norm(True, bool(attrs.scale), bool(attrs.center), attrs.epsilon, channels=channels)
     parameters = [gain] * bool(attrs.scale) + [shift] * bool(attrs.center)
     return site.kernel(kernel, [x, *parameters, *_as_matrix(x, len(attrs.axes))], call.ty)
+
+
+def normalises_planes(call: relax.Call) -> bool:
+    """Whether an instance norm has a fixed number of channels, and after them only the axes that it works along."""
+    x, axes = call.args[0], list(call.attrs.axes)
+    channel = call.attrs.channel_axis % x.ty.ndim
+    channels = ir.shape_of(x)[channel]
+    return (
+        is_row_operation(x, axes)
+        and channel == x.ty.ndim - len(axes) - 1
+        and isinstance(channels, int)
+        and channels > 0
+    )
 
 
 def _rms_norm(site: Site, call: relax.Call) -> relax.Expr | None:
@@ -173,6 +187,7 @@ RULES: dict[str, Rule] = {
     "nn.softmax": _softmax,
     "nn.log_softmax": _softmax,
     "nn.layer_norm": _layer_norm,
+    "nn.instance_norm": _layer_norm,
     "nn.rms_norm": _rms_norm,
     "matmul": _matmul,
     "concat": _concat,

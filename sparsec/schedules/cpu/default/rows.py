@@ -61,8 +61,13 @@ def _log_of_sum(source: tir.Pointer, width: Expr, top: Expr, others: Expr, lanes
 
 
 @tir.kernel("row_norm")
-def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int) -> None:
-    """LayerNorm when centred, else RMSNorm. Two passes, since E[x²] - E[x]² loses precision."""
+def norm(
+    f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: float, lanes: int, channels: int = 0
+) -> None:
+    """LayerNorm when centred, else RMSNorm. Two passes, since E[x²] - E[x]² loses precision.
+
+    With `channels`, it is InstanceNorm: the rows take turns among so many gains and shifts.
+    """
     x = f.pointer("x")
     gain = f.pointer("gain") if scaled else None
     shift = f.pointer("shift") if shifted else None
@@ -78,8 +83,9 @@ def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: f
         factor = tir.let(1.0 / tirx.sqrt(fold("mean", width, lanes, square) + epsilon))
         with tir.loop(width) as at:
             value = (source[at] - mean) * factor
-            value = value * gain[at] if gain else value
-            target[at] = value + shift[at] if shift else value
+            place = tir.remainder(row, channels) if channels else at
+            value = value * gain[place] if gain else value
+            target[at] = value + shift[place] if shift else value
 
 
 def fold(kind: str, width: Expr, lanes: int, element: Element) -> Expr:

@@ -87,7 +87,7 @@ def softmax(logarithm: bool) -> tirx.PrimFunc:
 
 
 @tir.kernel("row_norm")
-def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: float) -> None:
+def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: float, channels: int = 0) -> None:
     x = f.pointer("x")
     gain = f.pointer("gain") if scaled else None
     shift = f.pointer("shift") if shifted else None
@@ -98,8 +98,9 @@ def norm(f: tir.Function, centred: bool, scaled: bool, shifted: bool, epsilon: f
         factor = tir.let(1.0 / tirx.sqrt(row.fold("mean", lambda at: (x[at] - mean) * (x[at] - mean)) + epsilon))
 
         def write(column: Expr, at: Expr) -> None:
-            value = (x[at] - mean) * factor * (gain[column] if gain else 1.0)
-            y[at] = value + shift[column] if shift else value
+            place = tir.remainder(row.number, channels) if channels else column
+            value = (x[at] - mean) * factor * (gain[place] if gain else 1.0)
+            y[at] = value + shift[place] if shift else value
 
         row.each(write)
 
