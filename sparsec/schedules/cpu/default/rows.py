@@ -39,25 +39,36 @@ def softmax(logarithm: bool, lanes: int) -> tirx.PrimFunc:
         with spread(rows, rows * width * 4) as row:
             source, target = x + row * width, y + row * width
             top = fold("max", width, lanes, source.load)
-            with tir.loop(width) as at:
-                power = functions.exp2_of_negative(tir.let((source[at] - top) * functions.LOG2_E))
-                target[at] = tirx.Select(tirx.EQ(source[at], top), tir.splat(0.0, 1), power) if logarithm else power
-            mass = fold("sum", width, lanes, target.load)
-            factor = tir.let(_log_of_sum(source, width, top, mass, lanes) if logarithm else 1.0 / mass)
-            with tir.loop(width) as at:
-                target[at] = source[at] - top - factor if logarithm else target[at] * factor
+            if logarithm:
+                shift = tir.let(_log_of_sum(source, target, width, top, lanes))
+                with tir.loop(width) as at:
+                    target[at] = source[at] - top - shift
+            else:
+                with tir.loop(width) as at:
+                    target[at] = _power(source[at], top)
+                factor = tir.let(1.0 / fold("sum", width, lanes, target.load))
+                with tir.loop(width) as at:
+                    target[at] = target[at] * factor
     return f.built
 
 
-def _log_of_sum(source: tir.Pointer, width: Expr, top: Expr, others: Expr, lanes: int) -> Expr:
-    """Each largest entry adds 1 to the sum. The first is left to log1p, or it would swamp small `others`."""
+def _power(value: Expr, top: Expr) -> Expr:
+    return functions.exp2_of_negative(tir.let((value - top) * functions.like(value, functions.LOG2_E)))
 
-    def is_top(at: Expr, count: int) -> Expr:
-        return tirx.Select(
-            tirx.EQ(source.load(at, count), tir.splat(top, count)), tir.splat(1, count), tir.splat(0, count)
-        )
 
-    return tirx.call_pure_extern("float32", "log1pf", fold("sum", width, lanes, is_top) - 1.0 + others)
+def _log_of_sum(source: tir.Pointer, target: tir.Pointer, width: Expr, top: Expr, lanes: int) -> Expr:
+    """Each largest entry adds 1 to the sum. The first is left to log1p, or it would swamp small others."""
+
+    def term(of_top: bool, at: Expr, count: int) -> Expr:
+        value, highest = tir.let(source.load(at, count)), tir.splat(top, count)
+        if not of_top:  # the memory would be idle during this pass
+            tir.prefetch(source + width + at)
+            tir.prefetch(target + at)
+        other = tir.splat(0, count) if of_top else _power(value, highest)
+        return tirx.Select(tirx.EQ(value, highest), tir.splat(of_top, count), other)
+
+    ties, others = (fold("sum", width, lanes, partial(term, of_top)) for of_top in (True, False))
+    return tirx.call_pure_extern("float32", "log1pf", ties - 1.0 + others)
 
 
 @tir.kernel("row_norm")
