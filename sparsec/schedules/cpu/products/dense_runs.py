@@ -24,7 +24,7 @@ from sparsec.schedules.tir import (
     when,
 )
 
-_BYTES_AHEAD = 1024
+_BYTES_AHEAD = 3072  # a narrow panel reads them as fast as memory gives them
 
 
 def multiply(format: DenseRuns, on: Operands) -> None:
@@ -63,8 +63,8 @@ def _multiply_runs(
         stored, length = view(words + let(cursor.get())), let(smaller(run, depth - first))
         offsets = [let(as_type(encoding.weights(stored + at, cpu), "int16")) for at in range(0, step, WORD)]
         sums = [[Register(offset) for _ in places] for offset in offsets]
-        prefetch(stored + _BYTES_AHEAD)
         with loop(length) as word:
+            prefetch(stored + (word * step + _BYTES_AHEAD))
             inputs = [let(x.load((first + word) * WORD * on.stride + place, cpu.lanes)) for place in places]
             for row, own in enumerate(sums):
                 weights = let(encoding.weights(stored + ((word + 1) * step + row * WORD), cpu))
