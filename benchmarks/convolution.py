@@ -84,9 +84,8 @@ def main() -> None:
             module = sparsec.compile(model, arch=arguments.arch, threads=case.threads, precision=case.precision)
             print(f"compiled and verified in {time.perf_counter() - start:.0f} s", file=sys.stderr)
             pixels = np.random.default_rng(0).standard_normal((case.batch, 3, case.side, case.side), np.float32)
-            table.add(
-                str(case), compare(model, module, {module.get_inputs()[0].name: pixels}, case.threads), case.target
-            )
+            feed = {module.get_inputs()[0].name: pixels}
+            table.add(str(case), compare(model, module, feed, case.threads, arguments.seconds), case.target)
 
 
 if __name__ == "__main__":

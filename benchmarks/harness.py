@@ -84,6 +84,7 @@ def model_arguments(description: str, **files: str) -> argparse.Namespace:
     parser.add_argument("folder", nargs="?", type=Path, default=_MODELS / "downloads")
     parser.add_argument("--only", default="", help="the cases whose name contains this")
     parser.add_argument("--arch", help="such as x86-64-v3")
+    parser.add_argument("--seconds", type=float, default=6.0, help="for each case, which has five rounds at least")
     return parser.parse_args()
 
 

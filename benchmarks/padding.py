@@ -33,7 +33,7 @@ def main() -> None:
         calls = {"whole": partial(module.run, None, whole), "padded": partial(module.run, None, padded)}
         right = onnxruntime_session(path, 1).run(None, padded)[0] * padded["attention_mask"][..., None]
         error = np.abs(calls["padded"]()[0] - right).max() / np.abs(right).max()
-        none, half = (1e3 * timing.median for timing in time_interleaved(calls).values())
+        none, half = (1e3 * timing.median for timing in time_interleaved(calls, arguments.seconds).values())
         print(f"| {case} | {none:.3g} | {half:.3g} | {none / half:.2f} | {TARGET} | {error:.0e} |", flush=True)
 
 

@@ -49,7 +49,7 @@ def main() -> None:
             module = sparsec.compile(
                 path, arch=arguments.arch, input_shapes=shapes, threads=1, verify=False, precision=precision
             )
-            result = compare(path, module, feeds[0], int8=int8_file("bert-base", arguments.folder))
+            result = compare(path, module, feeds[0], 1, arguments.seconds, int8_file("bert-base", arguments.folder))
             table.add(case, replace(result, error=error_of(module, path, feeds)), targets[vnni])
 
 

@@ -99,7 +99,8 @@ def main() -> None:
     for name, (block, target) in STACKS.items():
         if arguments.only in name:
             model, feed = stack(block), {"x0": np.random.default_rng(0).standard_normal((128, 768), np.float32)}
-            table.add(name, compare(model, sparsec.compile(model, arch=arguments.arch, threads=1), feed), target)
+            module = sparsec.compile(model, arch=arguments.arch, threads=1)
+            table.add(name, compare(model, module, feed, seconds=arguments.seconds), target)
     for case in CASES:
         if arguments.only in str(case):
             path = model_file(case.model, case.zeros, arguments.folder)
@@ -107,7 +108,7 @@ def main() -> None:
             shapes = () if case.dynamic else tuple((name, array.shape) for name, array in feed.items())
             module = compiled(path, shapes, case.threads, arguments.arch)
             int8 = int8_file(case.model, arguments.folder)
-            table.add(str(case), compare(path, module, feed, case.threads, int8=int8), case.target)
+            table.add(str(case), compare(path, module, feed, case.threads, arguments.seconds, int8), case.target)
 
 
 if __name__ == "__main__":
