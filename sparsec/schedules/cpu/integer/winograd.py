@@ -121,28 +121,23 @@ def winograd_kernel(f: Function, format: IntegerWinograd, finish: Finish, cpu: C
 @cache
 def _pixel_routine(format: IntegerWinograd, cpu: Cpu) -> tirx.PrimFunc:
     """Fill a panel for each term of a row. An odd last channel is paired with itself, and its weights with zeros."""
-    copies, lanes, pixels = Copies(format.blocks), cpu.lanes, format.transforms.pixels
+    copies, lanes, pixels = Copies(format.blocks), 2 * cpu.lanes, format.transforms.pixels
     with function("winograd_pixels", (format.side, cpu)) as f:
         term_row, channels, pitch, across, held = f.integers("term_row", "channels", "pitch", "across", "held")
         x, panels = f.pointer("x", "uint8"), f.pointer("panels", "int32")
         size = let(ceil_div(channels, 2) * PANEL)
+
+        def columns_of(channel: Expr, block: Expr, down: Sequence[int]) -> list[Expr]:
+            own = view(x + (channel * copies.count * pitch + block))
+            taps = [own.load(copy * pitch + row * across, lanes).astype(f"int16x{lanes}") for copy, row in copies.taps]
+            return [let(_combined(down, taps[column :: format.span])) for column in range(format.span)]
+
         for number, down in enumerate(pixels):
             with when(term_row == number), loop(0, channels, 2) as channel, loop(0, held, lanes) as block:
-                pair = [
-                    view(x + (own * copies.count * pitch + block))
-                    for own in (channel, smaller(channel + 1, channels - 1))
-                ]
-
-                def read(copy: int, row: int, pair: Sequence = pair) -> Expr:
-                    both = [own.load(copy * pitch + row * across, lanes) for own in pair]
-                    return _zipped(both).astype(f"int16x{2 * lanes}")
-
-                taps = [copies.taps[column :: format.span] for column in range(format.span)]
-                columns = [let(_combined(down, [read(*tap) for tap in own])) for own in taps]
+                pair = [columns_of(own, block, down) for own in (channel, smaller(channel + 1, channels - 1))]
                 for term, factors in enumerate(pixels):
-                    panels[term * size + channel * Terms().stride + block] = as_type(
-                        _combined(factors, columns), "int32"
-                    )
+                    words = _zipped([let(_combined(factors, columns)) for columns in pair])
+                    panels[term * size + channel * Terms().stride + block] = as_type(words, "int32")
     return f.built
 
 
