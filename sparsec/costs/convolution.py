@@ -18,7 +18,7 @@ from sparsec.schedules.cpu.convolution.staging import MOST_SHUFFLED_STRIDE
 from sparsec.schedules.cpu.encodings.encoding import Encoding
 from sparsec.sparsity.pattern import Pattern
 
-CYCLES_PER_SECOND = 3.2e9
+CYCLES_PER_SECOND = 2.8e9  # of 3.2e9. In the rest a core waits for images, which no count here covers
 _MOST_VECTORS = 14
 _WINOGRAD_OUTPUTS = ((2, 1), (4, 1), (2, 2), (4, 2), (4, 4))
 _FMA_LATENCY = 5  # on Zen 2; 4 on most others
