@@ -37,7 +37,7 @@ def error_of(engine: sparsec.Module, model: Path, feeds: list[Feed]) -> float:
 
 
 def main() -> None:
-    arguments = model_arguments(__doc__, text="plain English, such as WikiText-2")
+    arguments = model_arguments(__doc__, text="plain English. The tiles were chosen on WikiText-2")
     feeds, table = passages(arguments.text), Table()
     shapes, vnni = (
         {name: array.shape for name, array in feeds[0].items()},
