@@ -13,6 +13,7 @@ from sparsec.tools.pruning.refit import Target
 from sparsec.tools.pruning.sites import Site
 
 _LEAST_GAIN = 0.93  # zeros that save less of a layer's time than this are within the cost model's error
+_WORST_BARGAIN = 0.4  # the time that spare harm must buy, beside what the rest bought
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Allocator:
             spare = harm - remaining * pruning - rounding, seconds - least_seconds
             moves = {site: self._best_move(site, rungs, now, remaining, *spare) for site, now in options.items()}
             site = max(moves, key=lambda site: moves[site][0])
-            if not moves[site][0]:
+            if moves[site][0] * 10**low < _WORST_BARGAIN:
                 break
             options[site] = moves[site][1]
         return self._allocation(rungs, options)
