@@ -19,9 +19,10 @@ from sparsec.tools import words
 from sparsec.tools.compression.agreement import KINDS
 from sparsec.tools.compression.clock import Clock, OutOfTime
 from sparsec.tools.compression.data import Data, gather
+from sparsec.tools.compression.evaluation import Evaluate
 from sparsec.tools.compression.explaining import explain, overall_sparsity
 from sparsec.tools.compression.files import files_among, read_data, read_labels
-from sparsec.tools.compression.judge import Evaluate, Judge
+from sparsec.tools.compression.judge import Judge
 from sparsec.tools.compression.network import Network, prepare
 from sparsec.tools.compression.records import Attempt, Compression
 from sparsec.tools.compression.search import Search

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from sparsec.frontend.onnx.reading.order import all_nodes
-from sparsec.frontend.onnx.sessions import PORTABLE_IR_VERSION as PORTABLE_IR_VERSION
 from sparsec.frontend.onnx.sessions import beside, open_session, serialised
 from sparsec.frontend.onnx.source import Source
 from sparsec.verify import draws, unsigned

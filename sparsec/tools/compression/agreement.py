@@ -19,7 +19,7 @@ KINDS = {
     "embeddings": "cosine similarity to the original's embeddings",
     "values": "1 minus the relative RMS difference from the original's values",
 }
-_SOFTENING, _FEW_CLASSES = 2.0, 20  # of their logits, so that the examples that the original is sure of count too
+_SOFTENING = 2.0  # of the classes' logits, so that the examples that the original is sure of count too
 _SCORES = re.compile(r"logit|prob|score|class|label|pred", re.I)
 _VECTORS = re.compile(r"embed|hidden|pool|feature|encod", re.I)
 _CACHE = re.compile(r"present|past_key|cache", re.I)
@@ -32,6 +32,7 @@ class Output:
     scale: float  # the original's RMS
     probabilities: bool = False  # rather than logits
     pooling: str | None = None  # "mean" or "first", if that is all of the tokens that the user's score reads
+    width: int = 0  # of its last axis
 
     def rows(self, value: Any, mask: Any) -> Any:
         """As [rows, features], without padding. This and `points` take numpy's arrays and PyTorch's alike."""
@@ -44,13 +45,15 @@ class Output:
             return (value[mask] if masked else value).reshape(-1, 1)
         return (value[mask] if masked else value).reshape(-1, value.shape[-1])
 
+    def logits(self, rows: Any, library: Any = np) -> Any:
+        return library.log(rows + 1e-20) if self.probabilities else rows
+
     def points(self, rows: Any, library: Any = np) -> Any:
         """Such that a squared distance is about the KL divergence, 1 minus the cosine, or the relative error."""
         if self.kind == "values":
             return rows / self.scale
         if self.kind != "embeddings":
-            logits = library.log(rows + 1e-20) if self.probabilities else rows
-            logits = logits / (2 * _SOFTENING if self.kind == "classes" and rows.shape[-1] <= _FEW_CLASSES else 2)
+            logits = self.logits(rows, library) / (2 * _SOFTENING if self.kind == "classes" else 2)
             rows = library.exp(logits - library.amax(logits, axis=-1, keepdims=True))
         lengths = ((rows * rows).sum(axis=-1, keepdims=True) + 1e-20) ** 0.5
         return rows / lengths * (0.5**0.5 if self.kind == "embeddings" else 2**0.5)
@@ -88,7 +91,15 @@ def describe_outputs(source: Source, sites: Sequence[Site], answers: Feeds, kind
         scores = probabilities or _SCORES.search(name) or (is_product(name) and not _VECTORS.search(name))
         guess = ("classes" if value.ndim == 2 else "tokens") if scores else "embeddings"
         scale = float(np.sqrt(np.mean(np.square(value)))) or 1.0
-        outputs.append(Output(name, (kind or guess) if vectors else "values", scale, probabilities))
+        outputs.append(
+            Output(
+                name,
+                (kind or guess) if vectors else "values",
+                scale,
+                probabilities,
+                width=value.shape[-1] if vectors else 0,
+            )
+        )
     return outputs
 
 

@@ -128,6 +128,7 @@ class Allocator:
                 made.outputs(kept[made]) if made and rungs[made] else None,
                 read.inputs(kept[read]) if read and rungs[read] else None,
                 self._survey.sensitivity.importance[site],
+                bool(read and read.size == 1),
             )
             harm = table.harms[place] + (self._survey.removals[read].harms[rungs[read]] if read else 0)
             choices[site] = Choice(pattern, int8, float(table.seconds[place]), float(harm))

@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,18 +13,16 @@ from sparsec.errors import InputError, OptionError
 from sparsec.frontend.onnx.source import Source
 from sparsec.options import Options
 from sparsec.runtime.module import Module
-from sparsec.tools.compression.agreement import KINDS, compare, describe_outputs, mask_of
-from sparsec.tools.compression.data import Data, digest
+from sparsec.tools.compression.agreement import KINDS, compare, describe_outputs
+from sparsec.tools.compression.data import Data
+from sparsec.tools.compression.evaluation import MOST_KEPT_BYTES, Evaluate, Evaluation, Scored
+from sparsec.tools.compression.rehearsal import rehearsed_rate
 from sparsec.tools.pruning.sites import Site
 from sparsec.tools.pruning.walk import Piece
 from sparsec.tools.timing import onnxruntime_session
 from sparsec.verify.reference import Feeds
 
-Run = Callable[[Mapping[str, Any]], list[np.ndarray]]
-Evaluate = Callable[[Run], float]
-
 BATCH_SIZE = 768  # in tokens, or their like
-_MOST_KEPT_BYTES = 4e8  # of the original's answers
 _TIMED_SECONDS, _TIMED_RUNS = 0.5, (2, 200)
 
 
@@ -35,6 +32,7 @@ class Verdict:
     loss: float  # as a share of the original's score
     divergence: float
     speedup: float
+    scored_divergence: float  # on the examples of the score, where that is less: they may have been fitted to
 
 
 class Judge:
@@ -49,40 +47,26 @@ class Judge:
         self._batches: list[Feeds] = []
         self._answers: list[Feeds] = []
         self._labels: list[np.ndarray] = []
-        self._evaluate: Evaluate | None = None
+        self._evaluation: Evaluation | None = None
         self.original_score, self.count = 1.0, 0  # the count is of what the score is measured on
         self.metric = " and ".join(dict.fromkeys(KINDS[output.kind] for output in self.outputs))
         self.is_agreement, self.pace = True, 0.0  # seconds for a token, or its like, in the original
         self._baseline = 0.0
+        self._last: Scored | None = None
 
     def score_by(self, evaluate: Evaluate) -> None:
         progress.report("scoring the original")
-        known: dict[bytes, list[np.ndarray]] = {}
-        room = _MOST_KEPT_BYTES
-
-        def original(given: Mapping[str, Any]) -> list[np.ndarray]:
-            nonlocal room
-            feeds = self._typed(given)
-            if (key := digest(feeds)) in known:
-                return [answer.copy() for answer in known[key]]
-            answers = list(self._original.run(feeds).values())
-            self.count += len(answers[0]) if answers[0].ndim else 1
-            if (room := room - sum(answer.nbytes for answer in answers)) > 0:
-                known[key] = [answer.copy() for answer in answers]
-            return answers
-
-        self._evaluate, self.is_agreement, self.metric = evaluate, False, "what evaluate gives"
-        self.original_score = _called(evaluate, original)
-        if not self.count:
-            raise OptionError("evaluate never called run(feeds), so its score says nothing about the model")
+        self._evaluation = evaluation = Evaluation(self._source, evaluate, self._original.run)
+        self.is_agreement, self.metric = False, "what evaluate gives"
+        self.original_score, self.count = evaluation.original_score, evaluation.count
         self._check_original_score()
-        if room > 0 and len(self._names) == 1 and self.outputs[0].kind == "embeddings":
-            self._find_pooling(evaluate, original)
+        if len(self._names) == 1 and self.outputs[0].kind == "embeddings":
+            self.outputs = [evaluation.with_pooling(self.outputs[0], self._original.run)]
 
     def hold_out(self, data: Data, seconds: float) -> None:
         """As much of it as memory holds, and as the original runs in this time."""
         progress.report("running the original")
-        groups, start, size, room = data.grouped(BATCH_SIZE), time.monotonic(), 0, _MOST_KEPT_BYTES
+        groups, start, size, room = data.grouped(BATCH_SIZE), time.monotonic(), 0, MOST_KEPT_BYTES
         for at in np.random.default_rng(0).permutation(len(groups)):
             self._batches.append(feeds := data.joined(groups[at]))
             answers = self._original.run(feeds)
@@ -113,15 +97,34 @@ class Judge:
         """The module is for this machine. Its arithmetic is that of any other."""
         module = _compiled(source)
         progress.report("scoring")
-        answers = [dict(zip(self._names, module.run(None, feeds), strict=True)) for feeds in self._batches]
+
+        def run(feeds: Feeds) -> Feeds:
+            return dict(zip(self._names, module.run(None, feeds), strict=True))
+
+        answers = [*map(run, self._batches)]
         agreement = compare(self.outputs, self._batches, self._answers, answers)
-        if not math.isfinite(agreement.divergence):
-            return Verdict(math.nan, math.inf, math.inf, self._speedup(module))
-        score = self._accuracy(answers) if self._labels else agreement.score
-        if self._evaluate:
-            score = _called(self._evaluate, lambda feeds: module.run(None, self._typed(feeds)))
+        score, self._last = agreement.score, None
+        divergence = scored_divergence = agreement.divergence
+        if not math.isfinite(divergence):
+            return Verdict(math.nan, math.inf, math.inf, self._speedup(module), math.inf)
+        if self._labels:
+            score = self._accuracy(answers)
+            self._last = Scored(score, self._batches, self._answers, answers, self._accuracy)
+        elif self._evaluation:
+            self._last = scored = self._evaluation.of(run)
+            score = scored.score
+            if scored.answers:
+                own = compare(self.outputs, scored.masks, scored.originals, scored.answers).divergence
+                scored_divergence = min(own, divergence)
         loss = (self.original_score - score) / abs(self.original_score) if math.isfinite(score) else math.inf
-        return Verdict(score, loss, agreement.divergence, self._speedup(module))
+        return Verdict(score, loss, divergence, self._speedup(module), scored_divergence)
+
+    def rehearsed_rate(self, divergence: float, seconds: float) -> float:
+        """From the last verdict's answers. NaN unless they are a classifier's, and all that a true score reads."""
+        last, output = self._last, self.outputs[0]
+        if not (last and last.answers and len(self._names) == 1 and output.kind == "classes"):
+            return math.nan
+        return rehearsed_rate(output, last, self.original_score, divergence, seconds)
 
     def divergence_of(self, source: Source) -> float:
         """In onnxruntime, which is quicker than compiling."""
@@ -134,13 +137,6 @@ class Judge:
     def _speedup(self, module: Module) -> float:
         alone = module.with_threads(1)
         return self._baseline / _seconds_of(lambda: alone.run(None, self._usual))
-
-    def _typed(self, feeds: Mapping[str, Any]) -> Feeds:
-        names = [port.name for port in self._source.inputs]
-        if not isinstance(feeds, Mapping) or set(feeds) != set(names):
-            given = f"the keys {list(feeds)}" if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
-            raise InputError(f"run was given {given}, but takes a dict with an array for each of {names}")
-        return {port.name: np.asarray(feeds[port.name], port.dtype, order="C") for port in self._source.inputs}
 
     def _accuracy(self, answers: Sequence[Feeds]) -> float:
         scores = np.concatenate([answer[self.outputs[0].name] for answer in answers])
@@ -160,43 +156,11 @@ class Judge:
         if not math.isfinite(self.original_score) or not self.original_score:
             raise OptionError(f"the original scores {self.original_score}, of which no share can be kept")
 
-    def _find_pooling(self, evaluate: Evaluate, original: Run) -> None:
-        """A score that is the same when every token has the mean embedding, or the first, reads nothing else."""
-        count = self.count
-        for pooling in ("mean", "first"):
-            output, ranks = replace(self.outputs[0], pooling=pooling), set[int]()
-
-            def pooled(feeds: Mapping[str, Any], output: Any = output, ranks: set[int] = ranks) -> list[np.ndarray]:
-                (value,), mask = original(feeds), mask_of(self._typed(feeds))
-                ranks.add(value.ndim)
-                if value.ndim != 3:
-                    return [value]
-                lengths = value.shape[1] if mask is None else np.maximum(mask.sum(axis=1, keepdims=True), 1)
-                rows = output.rows(value, mask) / (lengths if output.pooling == "mean" else 1)
-                return [np.repeat(rows[:, None].astype(value.dtype), value.shape[1], axis=1)]
-
-            same = math.isclose(_called(evaluate, pooled), self.original_score, rel_tol=1e-4)
-            if same or ranks != {3}:
-                self.outputs = [output] if ranks == {3} else self.outputs
-                break
-        self.count = count
-
 
 def _compiled(source: Source) -> Module:
     progress.report("compiling")
     with progress.listening(lambda *_: None):
         return build(plan(source, Options()))
-
-
-def _called(evaluate: Evaluate, run: Run) -> float:
-    try:
-        score = evaluate(run)
-    except Exception as error:
-        raise InputError(f"evaluate raised {type(error).__name__}: {error}") from error
-    try:
-        return float(score)
-    except (TypeError, ValueError):
-        raise OptionError(f"evaluate must return one number, higher being better; got {score!r:.80}") from None
 
 
 def _seconds_of(call: Callable[[], object]) -> float:

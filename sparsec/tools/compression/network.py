@@ -11,6 +11,7 @@ import onnx
 from sparsec.errors import OptionError
 from sparsec.frontend.onnx.read import read_model
 from sparsec.frontend.onnx.reading.order import names_read
+from sparsec.frontend.onnx.sessions import PORTABLE_IR_VERSION
 from sparsec.frontend.onnx.source import Source
 from sparsec.tools.pruning.grids import Grid
 from sparsec.tools.pruning.sites import Site, attributes_of, find_sites
@@ -18,7 +19,7 @@ from sparsec.tools.pruning.tracing import stored
 from sparsec.tools.pruning.walk import Piece
 from sparsec.tools.pruning.weights import find_weights
 from sparsec.tools.pruning.writing import whole_model, without_constants
-from sparsec.verify.reference import PORTABLE_IR_VERSION, Feeds
+from sparsec.verify.reference import Feeds
 
 _QUANTISING_OPSET = 13  # the first with a scale for each output
 _PORTABLE_OPSET = 22  # the last of that IR version

@@ -9,7 +9,7 @@ from sparsec.tools.compression.agreement import Output, compare
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.survey import Sensitivity
 from sparsec.tools.pruning.patterns import Rule, choose_zeros
-from sparsec.tools.pruning.rows import sample_rows
+from sparsec.tools.pruning.rows import rows_by_group, sample_rows
 from sparsec.tools.pruning.sites import families, shifted_bias
 from sparsec.tools.pruning.walk import Check, Piece, Walk
 from sparsec.verify.reference import Feeds
@@ -30,8 +30,7 @@ def probed(network: Network, outputs: Sequence[Output], batches: Sequence[Feeds]
         weight = family[0].weight
         walk.reach([weight.activation])
         sample = sample_rows(family[0], walk.values, batches, 1)
-        rows = sample.inputs(walk.values).reshape(len(sample.weights), family[0].taps, weight.groups, -1)[:, :, 0]
-        rows = rows.reshape(len(rows), -1)
+        rows = rows_by_group(family[0], sample.inputs(walk.values))[0]
         mean = sample.weights @ rows * all(site.bias for site in family)
         rows = rows - mean
         spread = np.sqrt(sample.weights @ np.square(rows))

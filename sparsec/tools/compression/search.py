@@ -19,18 +19,19 @@ from sparsec.tools.compression.judge import BATCH_SIZE, Judge, Verdict
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.prices import Prices
 from sparsec.tools.compression.records import Attempt, CompressedLayer
-from sparsec.tools.compression.rounding import only_rounded
+from sparsec.tools.compression.rounding import rounded
 from sparsec.tools.compression.steering import Steering
 from sparsec.tools.compression.survey import Sensitivity, survey
 from sparsec.tools.compression.units import Units, find_units, without_units
 from sparsec.tools.output import drafting
 from sparsec.tools.pruning.refit import refit_layers, within_memory
-from sparsec.tools.pruning.solver import STEPS
 from sparsec.tools.pruning.writing import write_model
 from sparsec.verify.reference import Feeds
 
 _MOST_SAMPLED = 20_000  # tokens, or their like
 _SAMPLE_TIME = 0.005  # the share of all the time that one run of the original over the sample may take
+_ROUNDING_SAMPLE = 0.25  # of a usual one
+_REHEARSING_TIME = 0.005
 _ROWS_FOR_EACH_INPUT = 4  # with fewer, a layer fits its sample and little else: up to three times that is spent on them
 
 
@@ -58,8 +59,8 @@ class Search:
     def start(self, usual: Feeds, options: Options) -> None:
         """With a model that is only rounded, so that there is soon a result."""
         dense, check = self.dense, self.clock.check
-        if options.target == "cpu" and any(map(dense.can_round, dense.sites)):
-            self.attempt("rounded", only_rounded(dense, self.sample(dense, 0.15), check))
+        if options.target == "cpu" and (sites := list(filter(dense.can_round, dense.sites))):
+            self.attempt("rounded", rounded(dense, sites, self.sample(dense, _ROUNDING_SAMPLE), check))
         check()
         progress.report("finding neurons and heads")
         self._units = find_units(dense, self._data.joined(self._data.grouped(1)[-1]))
@@ -95,14 +96,22 @@ class Search:
     def refitted(
         self, network: Network, allocation: Allocation, batches: Sequence[Feeds], sensitivity: Sensitivity | None = None
     ) -> Network:
-        emphasis, steps = sensitivity.emphasis if sensitivity else None, 2 * STEPS // 3 if sensitivity else STEPS
-        fitted = refit_layers(network.source, allocation.targets, batches, emphasis, steps, self.clock.check)
-        return without_units(replace(network.with_tensors(fitted.tensors), grids=fitted.grids), allocation.kept)
+        emphasis = sensitivity.emphasis if sensitivity else None
+        fitted = refit_layers(network.source, allocation.targets, batches, emphasis, self.clock.check)
+        kept = {
+            units: np.flatnonzero(own)[fitted.orders.get(units.consumer, slice(None))]
+            for units, own in allocation.kept.items()
+        }
+        return without_units(replace(network.with_tensors(fitted.tensors), grids=fitted.grids), kept)
 
     def attempt(self, method: str, network: Network, allocation: Allocation | None = None) -> Verdict:
-        start, source = self.clock.spent, exported(network)
+        start = self.clock.spent
+        if method == "distilled" and network.grids:  # the nearest levels would undo its small steps
+            sites = [site for site in network.sites if site in network.grids]
+            network = rounded(network, sites, self.sample(network, _ROUNDING_SAMPLE), lambda: None)
+        source = exported(network)
         verdict = self._judge.verdict(source)
-        self.steering.learn(verdict)
+        self.steering.learn(verdict, _REHEARSING_TIME * self.clock.seconds)
         accepted, seconds = self.steering.accepts(verdict), allocation.seconds if allocation else math.inf
         layers = explain(self.dense, network, self._units, allocation, self._prices if allocation else None)
         self.attempts.append(

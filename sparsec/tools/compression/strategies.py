@@ -21,7 +21,9 @@ _HEALING = 0.9  # what one more round of distilling leaves of the divergence
 _GROWTH = 0.75  # a round's aim over the next one's
 # A round's time over that of the model that it surveyed. The survey harms one layer at a time, and cannot see further.
 _BOLDEST_FIRST_STEP, _BOLDEST_STEP = 0.25, 0.6
-_TOO_FAR = 1.35  # times the divergence that was aimed at
+_NEAR, _TOO_FAR = 1.05, 1.35  # times the divergence that was aimed at
+_FEW_CLASSES = 20
+_LAST_SHARE = 0.7  # of the time that is left, for the last round: its score may be unlucky, and need more chances
 _ALIKE = 0.02  # of two models' times
 
 
@@ -66,9 +68,10 @@ class Gradual:
         self._search, self._teacher, self._clock = search, teacher, search.clock
         self._base = _Stage(search.dense, None, 0.0)
         # These are learnt as the rounds go.
-        # Of the surveyed harm. A gradient understates it where the original is sure of a class.
-        self._left_by_refitting = 8.0 if any(each.kind == "classes" for each in search.outputs) else 1.0
-        self._left_by_distilling = 0.6  # of that
+        # Of the surveyed harm. A gradient understates it where the original is sure of one of few classes.
+        classes = [each.width for each in search.outputs if each.kind == "classes"]
+        self._left_by_refitting = 8.0 if classes and min(classes) < _FEW_CLASSES else 1.0
+        self._left_by_distilling = 0.8 if classes else 0.6  # of that
         self._overhead = 0.0  # the seconds of a round before its distilling
         self._caution = 1.0
 
@@ -78,6 +81,8 @@ class Gradual:
             base = self._base
             stage, rounds = self._pruned(_MOST_ROUNDS - done) if clock.left > 2 * self._overhead else (base, 1)
             share = (clock.left - (rounds - 1) * (0.8 * self._overhead + clock.reserve)) / rounds
+            if rounds == 1 and (1 - _LAST_SHARE) * share > 2 * clock.reserve and done < _MOST_ROUNDS - 1:
+                share *= _LAST_SHARE
             network = self._teacher.distilled(stage.network, max(share, clock.left / (2 * rounds)))
             if network is not base.network:
                 method = "refitted" if network is stage.network else "distilled"
@@ -108,6 +113,8 @@ class Gradual:
                 break
             network = search.refitted(base.network, allocation, batches, sensitivity)
             stage = _Stage(network, allocation, search.divergence_of(network))
+            if stage.divergence <= search.steering.limit and (not search.best or stage.seconds < search.best.seconds):
+                search.attempt("refitted", network, allocation)
             added = max(stage.divergence - base.divergence, 0)
             self._left_by_refitting = _share_done(added, allocation, self._left_by_refitting)
             self._overhead = self._overhead or clock.spent - start
@@ -122,7 +129,7 @@ class Gradual:
         if before is not base and math.inf > before.divergence > base.divergence:
             left = (after.divergence - _HEALING * base.divergence) / (before.divergence - base.divergence)
             self._left_by_distilling = float(np.clip(left, 0.1, 1.0) ** 0.7 * self._left_by_distilling**0.3)
-        if before is base or after.divergence <= _TOO_FAR * search.steering.limit:
+        if before is base or after.divergence * self._left_by_distilling**0.5 <= _NEAR * search.steering.limit:
             self._base = after
         self._caution = 1.0 if search.attempts[-1].accepted else 0.85 * self._caution
 

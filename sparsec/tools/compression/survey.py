@@ -9,6 +9,7 @@ from sparsec import progress
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.units import Units
 from sparsec.tools.pruning.grids import choose_grid
+from sparsec.tools.pruning.ordering import block_order, in_order, suits_ordering
 from sparsec.tools.pruning.patterns import Rule, block_means, parse_rule
 from sparsec.tools.pruning.rows import sample_rows
 from sparsec.tools.pruning.sites import Site, families
@@ -19,6 +20,7 @@ from sparsec.verify.reference import Feeds
 _DENSITIES = (0.85, 0.72, 0.6, 0.5, 0.41, 0.33, 0.26, 0.2, 0.15, 0.11, 0.08, 0.055, 0.035, 0.02)  # of what is left
 _SAMPLED_OUTPUTS, _STEPS_FOR_A_RUNG = 48, 2
 _REMOVAL_CAUTION = 3.0  # a whole unit does more harm than so much error spread over all of them
+_FULL = 0.95  # of the blocks; with fewer, the present order already suits them
 _UNIT_RUNGS, _UNIT_MULTIPLE = 20, 16
 
 
@@ -88,8 +90,9 @@ def survey(
         for site, matrix, importance in zip(family, matrices, importances, strict=True):
             scaled = np.ascontiguousarray(matrix * problem.scale)
             sides = [side for side, has_units in (("outputs", site in made), ("inputs", site in read)) if has_units]
+            taps = site.taps if site in read and read[site].size == 1 else None
             found.ladders[site] = [
-                _ladder(problem, unseen, solver, scaled, importance, each, sides) for each in patterns
+                _ladder(problem, unseen, solver, scaled, importance, each, sides, taps) for each in patterns
             ]
             if units := read.get(site):
                 trust = max(1 - 0.7 * scaled.shape[1] / len(weights), 0.1)  # few rows flatter a fit
@@ -118,8 +121,9 @@ def _ladder(
     importance: np.ndarray,
     pattern: str,
     sides: Sequence[str],
+    taps: int | None,
 ) -> Ladder:
-    """A sample of the outputs is really pruned and refitted, rung after rung."""
+    """A sample of the outputs is really pruned and refitted, rung after rung. With `taps`, inputs may change places."""
     shape = (1, 1) if ":" in pattern else rule_for(pattern, 1).shape
     scores = np.square(weight) * importance[:, None]
     blocks = block_means(scores, shape)
@@ -135,6 +139,9 @@ def _ladder(
         densities, steps = np.array(_DENSITIES), _STEPS_FOR_A_RUNG
     filled = 1.0 if ":" in pattern else float(np.mean(block_means(start != 0, shape) > 0))
     rules = [rule_for(pattern, filled * density) for density in densities for _ in range(steps)]
+    if taps and suits_ordering(rules[-1]) and filled > _FULL:
+        order = block_order(scores, taps, rule_for(pattern, 0.5))
+        rules = [in_order(rule, order, taps) for rule in rules]
     path = solver.path(start, problem.pull(start), rules, weights, steps)
     errors = (np.maximum(problem.errors(new - start), np.square((new - start) @ unseen.T).sum(axis=1)) for new in path)
     harms = np.array([each @ weights for each in errors]) * scores.sum() / (scores[rows].sum() + 1e-30)

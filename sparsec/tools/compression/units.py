@@ -43,7 +43,7 @@ class Units:
 
 
 def find_units(network: Network, feeds: Feeds) -> list[Units]:
-    """The graph suggests them. A kind counts only if taking one out of each layer gives the answers of zeroing it."""
+    """The graph suggests them. A kind counts only if taking one out, and moving others, is the same as zeroing it."""
     suggested = list(_suggested(network, feeds))
     kinds = dict.fromkeys(units.kind for units in suggested)
     groups = ([units for units in suggested if units.kind == kind] for kind in kinds)
@@ -51,23 +51,25 @@ def find_units(network: Network, feeds: Feeds) -> list[Units]:
 
 
 def without_units(network: Network, kept: Mapping[Units, np.ndarray]) -> Network:
-    """Smaller layers. The consumers must not read the units that go."""
+    """Smaller layers, with the units of these numbers in this order. The consumers must not read those that go."""
     for units, own in kept.items():
-        if not own.all():
+        if not np.array_equal(own, np.arange(units.count(network))):
             network = _without(network, units, own)
     return replace(network, source=without_unused(network.source))
 
 
 def _without(network: Network, units: Units, kept: np.ndarray) -> Network:
-    source, features, consumer = network.source, units.outputs(kept), units.consumer
+    source, consumer, width = network.source, units.consumer, units.count(network) * units.size
+    features = (kept[:, None] * units.size + np.arange(units.size)).ravel()
     matrices = {site: site.weight.matrix(source)[features] for site in units.producers}
-    matrices[consumer] = consumer.weight.matrix(source)[:, units.inputs(kept)]
+    columns = (np.arange(consumer.taps)[:, None] * width + features).ravel()
+    matrices[consumer] = consumer.weight.matrix(source)[:, columns]
     tensors = {site.weight.view.tensor: site.tensor_from(source, matrix) for site, matrix in matrices.items()}
     for name in units.vectors:
         vector = stored(source, name)
-        tensors[name] = vector.compress(features, axis=vector.shape.index(len(features)))
+        tensors[name] = vector.take(features, axis=vector.shape.index(width))
     for name, axes in units.reshapes.items():
-        tensors[f"{name}/features"] = np.array([features.sum()] if axes == 1 else [kept.sum(), units.size], np.int64)
+        tensors[f"{name}/features"] = np.array([len(features)] if axes == 1 else [len(kept), units.size], np.int64)
         tensors[f"{name}/start"], tensors[f"{name}/end"] = np.array([0], np.int64), np.array([-axes], np.int64)
     nodes = tuple(
         new for node in source.nodes for new in (_reshaping(node) if node.output[0] in units.reshapes else [node])
@@ -139,9 +141,9 @@ def _suggested(network: Network, feeds: Feeds) -> Iterator[Units]:
 
 
 def _can_go(network: Network, group: Sequence[Units], feeds: Feeds) -> bool:
-    kept, zeroed = {units: np.arange(units.count(network)) > 0 for units in group}, {}
-    for units, own in kept.items():
-        matrix = units.consumer.weight.matrix(network.source) * units.inputs(own)
+    kept, zeroed = {units: np.roll(np.arange(1, units.count(network)), units.size == 1) for units in group}, {}
+    for units in kept:
+        matrix = units.consumer.weight.matrix(network.source) * units.inputs(np.arange(units.count(network)) > 0)
         zeroed[units.consumer.weight.view.tensor] = units.consumer.tensor_from(network.source, matrix)
     network, names = network.with_tensors(zeroed), [port.name for port in network.source.outputs]
     try:

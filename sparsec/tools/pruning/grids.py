@@ -56,6 +56,7 @@ def choose_grid(
     blocks = values[: len(values) // size * size].reshape(-1, size, channels)
     lows, highs = np.minimum(blocks.min(axis=1), 0), np.maximum(blocks.max(axis=1), 0)
     power = np.einsum("ij,ij->j", values, values) / len(values)
+    variance = np.maximum(power - np.square(values.mean(axis=0)), 0)  # the bias takes a weight's mean error
     pairs = list(zip(matrices, importances, strict=True))
     gains = np.stack([(importance @ np.square(matrix)).reshape(-1, channels).sum(0) for matrix, importance in pairs])
     gains += shared * gains.mean(axis=1, keepdims=True)
@@ -78,7 +79,7 @@ def choose_grid(
         grid, total = Grid(step, round(-bottom / step), smoothing), errors(bottom, top)
         for at, (matrix, importance) in enumerate(pairs):
             every = max(len(matrix) // 128, 1)
-            part, spread = matrix[::every], np.resize(power / factors**2, matrix.shape[1])
+            part, spread = matrix[::every], np.resize(variance / factors**2, matrix.shape[1])
             noise = np.square(weight_steps(part * grid.columns(part.shape[1]))) / 12 * ((part != 0) @ spread)
             total[at] += importance.sum() * np.average(noise, weights=importance[::every] + 1e-30)
         return grid, total

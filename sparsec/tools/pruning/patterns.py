@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Rule:
     sparsity: float
     shape: tuple[int, int] = (1, 1)  # of a block; or (n, m)
     across_layers: bool = False
+    columns: np.ndarray | None = field(default=None, compare=False)  # the order that the inputs will be put in
 
 
 def parse_rule(pattern: str, sparsity: float | None, across_layers: bool = False) -> Rule:
@@ -49,6 +50,9 @@ def parse_rule(pattern: str, sparsity: float | None, across_layers: bool = False
 
 def choose_zeros(scores: Sequence[np.ndarray], rule: Rule) -> list[np.ndarray]:
     """For each matrix, True where its weight goes."""
+    if rule.columns is not None:
+        ordered = choose_zeros([matrix.take(rule.columns, axis=1) for matrix in scores], replace(rule, columns=None))
+        return [goes.take(np.argsort(rule.columns), axis=1) for goes in ordered]
     if rule.kind == "groups":
         kept, size = rule.shape
         return [_lowest_in_groups(matrix, size, size - kept) for matrix in scores]

@@ -11,10 +11,11 @@ import numpy as np
 from sparsec import progress
 from sparsec.frontend.onnx.source import Source
 from sparsec.tools.pruning.grids import Grid, choose_grid, weight_levels, weight_steps
+from sparsec.tools.pruning.ordering import block_order, in_order, suits_ordering
 from sparsec.tools.pruning.patterns import Rule
-from sparsec.tools.pruning.rows import Sample, sample_rows
+from sparsec.tools.pruning.rows import Sample, rows_by_group, sample_rows
 from sparsec.tools.pruning.sites import Site, families, shifted_bias
-from sparsec.tools.pruning.solver import STEPS, Problem, Solver
+from sparsec.tools.pruning.solver import Problem, Solver
 from sparsec.tools.pruning.walk import Check, Piece, Walk
 from sparsec.verify.reference import Feeds
 
@@ -31,12 +32,14 @@ class Target:
     outputs: np.ndarray | None = None  # which are kept; None for all
     inputs: np.ndarray | None = None
     importance: np.ndarray | None = None  # of each output
+    reorders: bool = False  # whether the input channels may change places
 
 
 @dataclass(frozen=True)
 class Fitted:
     tensors: dict[str, np.ndarray]
     grids: dict[Site, Grid]
+    orders: dict[Site, np.ndarray]  # that the kept input channels must be put in, for the zeros to form blocks
 
 
 def refit_layers(
@@ -44,11 +47,10 @@ def refit_layers(
     targets: Mapping[Site, Target],
     batches: Sequence[Feeds],
     emphasis: Mapping[str, Sequence[np.ndarray]] | None = None,
-    steps: int = STEPS,
     check: Check = lambda: None,
 ) -> Fitted:
     """`emphasis` tells, by a layer's input, how much each row of each batch matters."""
-    fitted = Fitted({}, {})
+    fitted = Fitted({}, {}, {})
     original, pruned = Walk(source, batches, check), Walk(source, batches, check)
     groups = families(targets)
     for done, family in enumerate(groups):
@@ -60,7 +62,7 @@ def refit_layers(
         widest = max(site.shape(source)[0] for site in family)
         sample = sample_rows(family[0], pruned.values, batches, widest, (emphasis or {}).get(activation))
         own = {site: targets[site] for site in family}
-        _refit_family(source, own, sample, original.values, pruned.values, Solving(steps, check), fitted)
+        _refit_family(source, own, sample, original.values, pruned.values, check, fitted)
         pruned.source = replace(source, constants={**source.constants, **fitted.tensors})
     return fitted
 
@@ -69,6 +71,11 @@ def shared_grid(grids: Mapping[Site, Grid], site: Site) -> Grid | None:
     """That of another convolution which reads the same image."""
     same = (grid for other, grid in grids.items() if other.weight.activation == site.weight.activation)
     return next(same, None) if site.shares_image else None
+
+
+def on_grid(solver: Solver, weight: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """For a weight in the solver's units, which are these, for each input, times those that it is stored in."""
+    return solver.rounded(weight, weight_steps(weight / units), units, weight_levels(weight))
 
 
 def within_memory(source: Source, sites: Sequence[Site], batches: Sequence[Feeds]) -> list[Feeds]:
@@ -81,19 +88,13 @@ def within_memory(source: Source, sites: Sequence[Site], batches: Sequence[Feeds
     return [batches[at * len(batches) // count] for at in range(count)]
 
 
-@dataclass(frozen=True)
-class Solving:
-    steps: int
-    check: Check
-
-
 def _refit_family(
     source: Source,
     targets: Mapping[Site, Target],
     sample: Sample,
     original: Sequence[Feeds],
     pruned: Sequence[Feeds],
-    solving: Solving,
+    check: Check,
     fitted: Fitted,
 ) -> None:
     rows, drift = sample.inputs(pruned), sample.inputs(original)
@@ -109,22 +110,19 @@ def _refit_family(
         )
         fitted.grids.update(dict.fromkeys(rounded, grid))
     groups, centred = sample.site.weight.groups, all(site.bias for site in targets)
-    taps = sample.site.taps
     parts: dict[Site, list[tuple[np.ndarray, np.ndarray]]] = {site: [] for site in targets}
     missing = {site: _residual_drift(site, sample, original, pruned, len(matrices[site])) for site in targets}
-    for group in range(groups):
-        own_rows, own_drift = (
-            x.reshape(len(x), taps, groups, -1)[:, :, group].reshape(len(x), -1) for x in (rows, drift)
-        )
+    pairs = zip(rows_by_group(sample.site, rows), rows_by_group(sample.site, drift), strict=True)
+    for group, (own_rows, own_drift) in enumerate(pairs):
         problem = Problem(own_rows, sample.weights, centred)
-        solver = Solver(problem.gram, solving.check)
+        solver = Solver(problem.gram, check)
         for site, target in targets.items():
             lacking = own_drift @ (matrix := np.split(matrices[site], groups)[group]).T
             if len(targets) == 1 and (residual := missing[site]) is not None:
                 lacking += np.split(residual, groups, axis=1)[group]
             if target.importance is not None:
                 target = replace(target, importance=np.split(target.importance, groups)[group])
-            weight = _fit(problem, solver, matrix, lacking, target, fitted.grids.get(site), solving)
+            weight = _fit(site, problem, solver, matrix, lacking, target, fitted)
             parts[site].append((weight, (matrix - weight) @ problem.mean + centred * (sample.weights @ lacking)))
     for site, found in parts.items():
         weight, shift = map(np.concatenate, zip(*found, strict=True))
@@ -133,27 +131,29 @@ def _refit_family(
 
 
 def _fit(
+    site: Site,
     problem: Problem,
     solver: Solver,
     matrix: np.ndarray,
     lacking: np.ndarray,
     target: Target,
-    grid: Grid | None,
-    solving: Solving,
+    fitted: Fitted,
 ) -> np.ndarray:
     outputs = slice(None) if target.outputs is None else target.outputs
     inputs = slice(None) if target.inputs is None else target.inputs
     if target.inputs is not None:
-        solver = Solver(problem.gram[np.ix_(target.inputs, target.inputs)], solving.check)
+        solver = Solver(problem.gram[np.ix_(target.inputs, target.inputs)], solver.check)
     start, scale = np.ascontiguousarray(matrix[outputs] * problem.scale), problem.scale[inputs]
     pull = problem.pull(start, lacking[:, outputs])[:, inputs]
     importance = None if target.importance is None else target.importance[outputs]
-    weight = solver.fit(start[:, inputs], pull, target.rule, importance, solving.steps)
-    if grid:
-        smoothing = grid.columns(matrix.shape[1])[inputs]
-        weight = solver.rounded(
-            weight, weight_steps(weight / scale * smoothing), scale / smoothing, weight_levels(weight)
-        )
+    start, rule = start[:, inputs], target.rule
+    if target.reorders and suits_ordering(rule):
+        scores = np.square(start) * _importance(target, len(matrix))[outputs, None]
+        fitted.orders[site] = block_order(scores, site.taps, rule)
+        rule = in_order(rule, fitted.orders[site], site.taps)
+    weight = solver.fit(start, pull, rule, importance)
+    if grid := fitted.grids.get(site):
+        weight = on_grid(solver, weight, scale / grid.columns(matrix.shape[1])[inputs])
     whole = np.zeros(matrix.shape, np.float32)
     whole[np.ix_(np.arange(len(matrix))[outputs], np.arange(matrix.shape[1])[inputs])] = weight / scale
     return whole

@@ -83,6 +83,12 @@ def sample_rows(
     return Sample(site, picks, picked / picked.sum())
 
 
+def rows_by_group(site: Site, rows: np.ndarray) -> list[np.ndarray]:
+    """The inputs of each group of a convolution."""
+    groups = rows.reshape(len(rows), site.taps, site.weight.groups, -1)
+    return [groups[:, :, group].reshape(len(rows), -1) for group in range(site.weight.groups)]
+
+
 def row_shape(site: Site, value: np.ndarray) -> tuple[int, ...]:
     """Its product is the number of tokens or output pixels."""
     return _row_view(site, value)[1]

@@ -9,7 +9,7 @@ from scipy.linalg import lapack
 
 from sparsec.tools.pruning.patterns import Rule, choose_zeros
 
-STEPS = 18
+_STEPS = 18
 _DAMPING, _PENALTY = 0.02, 0.3  # beside a Gram matrix with ones on its diagonal
 _QUIETEST = 0.04  # an input that hardly varies would otherwise get a huge weight
 _BLOCK = 64
@@ -45,14 +45,14 @@ class Problem:
 
 class Solver:
     def __init__(self, gram: np.ndarray, check: Callable[[], None] = lambda: None) -> None:
-        self.gram, self._check = gram, check
+        self.gram, self.check = gram, check
 
     @cached_property
     def _inverse(self) -> np.ndarray:
         return inverted(self.gram, _PENALTY)
 
     def fit(
-        self, start: np.ndarray, pull: np.ndarray, rule: Rule, importance: np.ndarray | None = None, steps: int = STEPS
+        self, start: np.ndarray, pull: np.ndarray, rule: Rule, importance: np.ndarray | None = None, steps: int = _STEPS
     ) -> np.ndarray:
         """The mask tightens, then may still change for a while, and then holds. `importance` is of each output."""
         if not rule.sparsity:
@@ -71,7 +71,7 @@ class Solver:
         """One step for each rule. Yields the sparse weight after every so many."""
         free, guess = pull @ self._inverse, start
         for step, rule in enumerate(rules, 1):
-            self._check()
+            self.check()
             scores = np.square(guess)
             if importance is not None:
                 scores *= importance[:, None]
@@ -90,7 +90,7 @@ class Solver:
         weight, residual = weight.copy(), (pull - weight @ self.gram) * kept
         direction, size = residual.copy(), _dots(residual, residual)
         for _ in range(steps):
-            self._check()
+            self.check()
             bent = direction @ self.gram
             bent *= kept
             length = size / (_dots(direction, bent) + 1e-30)
@@ -105,7 +105,7 @@ class Solver:
         """The nearest of ±`most` levels, input by input, each making up for the errors so far. Zeros stay."""
         result, pushed = weight.T.copy(), np.zeros(weight.shape[::-1], np.float32)
         for start in range(0, len(result), _BLOCK):
-            self._check()
+            self.check()
             end = min(start + _BLOCK, len(result))
             changes = np.zeros((end - start, len(weight)), np.float32)
             for at in range(start, end):

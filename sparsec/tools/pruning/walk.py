@@ -10,9 +10,10 @@ from onnx import helper, numpy_helper
 
 from sparsec.errors import InputError
 from sparsec.frontend.onnx.reading.order import names_read
+from sparsec.frontend.onnx.sessions import PORTABLE_IR_VERSION, open_session
 from sparsec.frontend.onnx.source import Source
 from sparsec.tools.pruning.tracing import stored
-from sparsec.verify.reference import PORTABLE_IR_VERSION, Feeds
+from sparsec.verify.reference import Feeds
 
 Check = Callable[[], None]  # called often, so that it can end the work by raising
 
@@ -81,15 +82,9 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
 
 
 def _session(model: bytes) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False  # the results outlive the session
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    """With no arena, since the results outlive the session."""
+    threads, config = len(os.sched_getaffinity(0)), {"session.intra_op.allow_spinning": "0"}
+    return open_session(model, threads, config=config, enable_cpu_mem_arena=False)
 
 
 def _guarded(verb: str, call: Callable[..., Any], *arguments: Any) -> Any:

@@ -64,11 +64,18 @@ def test_an_operator_gives_onnxruntimes_answer(operator, inputs, attributes):
     np.testing.assert_allclose(program.run(feeds)[name], onnxruntime_outputs(model, feeds)[0], atol=1e-4)
 
 
-@pytest.mark.parametrize(("model", "data"), [(transformer, texts), (convolutional, pictures)])
-def test_distilling_mends_a_pruned_network_and_keeps_its_zeros(monkeypatch, model, data):
+@pytest.mark.parametrize(
+    ("model", "data", "kind", "left"),
+    [
+        (transformer, texts, "values", 0.7),
+        (convolutional, pictures, "values", 0.7),
+        (convolutional, pictures, "classes", 0.97),
+    ],
+)
+def test_distilling_mends_a_pruned_network_and_keeps_its_zeros(monkeypatch, model, data, kind, left):
     monkeypatch.setattr("sparsec.tools.compression.distilling.teacher._MOST_STEPS", 100)
     model, unseen = model(), data(64, 1)
-    teacher, dense, _ = teacher_of(model, data(400))
+    teacher, dense, _ = teacher_of(model, data(400), kind)
     tensors = (site.weight.view.tensor for site in dense.sites)
     weights = {name: dense.source.constants[name] for name in tensors}
     pruned = dense.with_tensors({name: w * (np.abs(w) > np.quantile(np.abs(w), 0.7)) for name, w in weights.items()})
@@ -77,7 +84,7 @@ def test_distilling_mends_a_pruned_network_and_keeps_its_zeros(monkeypatch, mode
     before, after = (
         relative_error(onnxruntime_outputs(whole_model(x.source), unseen)[0], theirs) for x in (pruned, mended)
     )
-    assert after < 0.7 * before
+    assert after < left * before
     assert all(((mended.source.constants[name] == 0) == (pruned.source.constants[name] == 0)).all() for name in weights)
 
 

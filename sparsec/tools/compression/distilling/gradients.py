@@ -11,6 +11,7 @@ from sparsec.tools.compression.survey import Sensitivity
 from sparsec.tools.pruning.sites import Site, families
 
 _FLOOR = 0.05  # beside the mean, of an output's importance and of a row's emphasis
+_POWERS, _EVEN_ENOUGH = (0.5, 0.375, 0.25), 0.3  # of the squared gradient; the share of the rows that then count
 _COHERENCE, _LEAST_COHERENCE = 0.5, 0.1  # a power, since a layer's errors are only partly like its outputs
 
 
@@ -60,7 +61,12 @@ def sensitivity_from(gradients: Mapping[Site, Gradients], count: int) -> Sensiti
 
 
 def _emphasis(layers: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    """A few rows have most of the gradient, but which ones is partly chance, so its root is taken."""
-    roots = [np.sqrt(sum(batch)) for batch in zip(*layers, strict=True)]
-    mean = float(np.concatenate(roots).mean())
+    """A few rows have most of the gradient, but which ones is partly chance, so a root is taken."""
+    squares = [np.sum(batch, axis=0) for batch in zip(*layers, strict=True)]
+    for power in _POWERS:
+        roots = [each**power for each in squares]
+        every = np.concatenate(roots).astype(np.float64)
+        if every.sum() ** 2 >= _EVEN_ENOUGH * np.count_nonzero(every) * (every @ every):
+            break
+    mean = float(every.mean())
     return [(root + _FLOOR * mean) / mean if mean else root + 1 for root in roots]

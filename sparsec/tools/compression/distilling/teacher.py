@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsec import progress
 from sparsec.tools.compression.agreement import Output, mask_of
 from sparsec.tools.compression.data import Data, Example
+from sparsec.tools.compression.distilling.errors import plain_errors, states_of, telling_errors
 from sparsec.tools.compression.distilling.gradients import Gradients, sensitivity_from
 from sparsec.tools.compression.distilling.program import Program, Untrainable
 from sparsec.tools.compression.distilling.student import Student
@@ -26,7 +27,7 @@ _RATE, _MOST_RATE = 0.025, 0.008  # beside a weight's RMS; the first is multipli
 _WARMING = 0.08
 # The weight of the outputs in the loss, beside that of the inner states. A class's gradient is mostly noise.
 _OUTPUTS, _CLASSES = 0.3, 0.05
-_CLASSES_RATE = 0.2  # of the usual rate, for the same reason
+_CLASSES_RATE, _ENOUGH_EXAMPLES = 0.25, 16  # of the usual rate, for the same reason; in a step, or it is less still
 _TOO_HOT, _COOLING, _PATIENCE = 1.15, 0.6, 6  # the states' error over its first value; a factor of the rate; steps
 _COLDEST = 0.02
 _CHECKED_SIZE = 3000
@@ -45,8 +46,10 @@ class Teacher:
         self._batches = self._variety.batches()
         sizes = np.cumsum([Example(feeds).size for feeds in held_out])
         self._held_out = held_out[: int(np.searchsorted(sizes, _CHECKED_SIZE)) + 1]
-        self._states = _states_of(dense)
-        self._names = [*(output.name for output in outputs), *self._states]
+        self._states = {output.name: -1 for output in outputs} | states_of(dense)
+        self._names = list(self._states)
+        self._classifies = [output.kind for output in outputs] == ["classes"]
+        self._examples_in_a_step = _STEP_SIZE * len(data.examples) / self._epoch
         if any(dense.source.constants[site.weight.view.tensor].dtype != np.float32 for site in dense.sites):
             raise Untrainable("its weights are not fp32")
         self._program = Program(dense, self._names, self._example, self.device)
@@ -99,14 +102,16 @@ class Teacher:
             time.monotonic() + seconds,
             Student(network, Program(network, self._names, self._example, self.device)),
         )
-        before, states = self._checked(student)
+        before = self._checked(student)
         checking = time.monotonic() - (end - seconds)
         start, end = time.monotonic(), end - checking
-        rate = min(_RATE * math.sqrt(max(states, before)), _MOST_RATE)
+        rate = min(_RATE * math.sqrt(max(before[:2].tolist())), _MOST_RATE)
         most, seen, took = min(_MOST_STEPS * _STEP_SIZE, _MOST_EPOCHS * self._epoch), 0, 0.0
-        classifies = any(each.kind == "classes" for each in self._outputs)
-        weight, rate = (_CLASSES, rate * _CLASSES_RATE) if classifies else (_OUTPUTS, rate)
-        weights = torch.tensor([weight / (before + 1e-9), 1 / (states + 1e-9)], device=self.device)
+        weights = 1 / (before + 1e-9)
+        weights[0] *= _CLASSES if self._classifies else _OUTPUTS
+        weights[2:] /= max(len(weights) - 2, 1)
+        if self._classifies:
+            rate *= _CLASSES_RATE * min(self._examples_in_a_step / _ENOUGH_EXAMPLES, 1)
         errors: list[float] = []
         while (now := time.monotonic()) + took < end and seen < most:
             done, size = max((now - start) / (end - start), seen / most), 0
@@ -122,31 +127,33 @@ class Teacher:
             if not len(errors) % _PATIENCE and np.median(errors[-_PATIENCE:]) > _TOO_HOT * max(errors[:_PATIENCE]):
                 self._boldness = max(self._boldness * _COOLING, _COLDEST)
             seen, took = seen + size, time.monotonic() - now
-        if seen and self._checked(student)[0] < before:
+        after = self._checked(student) if seen else before
+        if after @ weights < before @ weights if self._classifies else after[0] < before[0]:  # a class is too noisy
             return student.network()
         self._boldness /= 3 if seen else 1
         return network
 
-    def _checked(self, student: Student) -> list[float]:
-        with torch.no_grad():
-            return torch.stack([self._losses(student, feeds) for feeds in self._held_out]).mean(0).tolist()
+    def _checked(self, student: Student) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(0)
+        with torch.set_grad_enabled(self._classifies):
+            return torch.stack([self._losses(student, feeds, generator).detach() for feeds in self._held_out]).mean(0)
 
-    def _losses(self, student: Student, feeds: Feeds) -> Tensor:
-        """The divergence of the outputs, and the relative error of the inner states."""
-        mask = self._mask(feeds)
+    def _losses(self, student: Student, feeds: Feeds, generator: torch.Generator | None = None) -> Tensor:
+        """The divergence of the outputs, and then the errors of the inner states."""
         with self._arithmetic():
             with torch.no_grad():
                 theirs = self._program.run(feeds)
             ours = student.run(feeds)
-        pairs = zip(self._points(ours, feeds), self._points(theirs, feeds), strict=True)
+        points = self._points(ours, feeds)
+        pairs = zip(points, self._points(theirs, feeds), strict=True)
         divergence = torch.stack([(a - b).square().sum(-1).mean() for a, b in pairs]).mean()
-        errors = []
-        for name in (name for name in self._names if ours[name].shape == theirs[name].shape):
-            a, b = ours[name].float(), theirs[name].float()
-            if mask is not None and a.shape[:2] == mask.shape and not mask.all():
-                a, b = a[mask], b[mask]
-            errors.append(torch.nn.functional.mse_loss(a, b) / (b.var(correction=0) + 1e-12))
-        return torch.stack([divergence, torch.stack(errors).mean()])
+        axes = {name: axis for name, axis in self._states.items() if ours[name].shape == theirs[name].shape}
+        if not self._classifies:
+            return torch.stack([divergence, *plain_errors(ours, theirs, list(axes), self._mask(feeds))])
+        logits, aim = ours[self._outputs[0].name], torch.empty_like(points[0]).normal_(generator=generator)
+        (direction,) = torch.autograd.grad(points[0], logits, aim, retain_graph=True)
+        direction = torch.nn.functional.normalize(direction, dim=-1)  # a sure example counts as much as any
+        return torch.stack([divergence, *telling_errors(ours, theirs, axes, logits, direction)])
 
     def _points(self, values: Mapping[str, Tensor], feeds: Feeds) -> list[Tensor]:
         mask = self._mask(feeds)
@@ -157,20 +164,3 @@ class Teacher:
 
     def _arithmetic(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self._halves, cache_enabled=False)
-
-
-def _states_of(network: Network) -> list[str]:
-    """The layers' inputs that follow a residual sum."""
-    sites, varying, summed = {site.output for site in network.sites}, set[str](), set[str]()
-    for node in network.source.nodes:
-        carried = [name for name in node.input if name in varying]
-        if node.output[0] in sites or (carried and node.op_type not in ("Shape", "Size")):
-            varying.update(node.output)
-        is_sum = node.op_type == "Add" and len(set(carried)) == 2
-        if (
-            node.output[0] not in sites
-            and node.op_type not in ("MatMul", "Shape")
-            and (is_sum or not summed.isdisjoint(node.input))
-        ):
-            summed.update(node.output)
-    return list(dict.fromkeys(site.weight.activation for site in network.sites if site.weight.activation in summed))
