@@ -13,7 +13,7 @@ from sparsec.passes.graph import Graph, Var
 from sparsec.passes.products import Product, product_at
 from sparsec.passes.shapes import features_of, is_view, reshaped, same_size, tokens_of, ungrouped
 from sparsec.passes.slices import sliced_axis
-from sparsec.passes.tokenwise import rebuilt, shape_of, tensors_of
+from sparsec.passes.tokenwise import tensors_of
 
 # A router that gives exact zeros has one of these between its layer and its gates.
 _SELECTIONS = {"topk", "argsort", "sort", "argmax", "where", "one_hot", "scatter_elements", "scatter_nd", "nn.relu"}
@@ -86,14 +86,7 @@ def _is_zero(graph: Graph, var: Var, zeros: set[Var]) -> bool:
 
 
 def _gate(graph: Graph, result: Var, gate: relax.Expr) -> None:
-    viewed, reader = result, graph.only_user(result)
-    while is_view(graph, reader):
-        viewed, reader = reader, graph.only_user(reader)
-    if not isinstance(graph.value(reader), relax.Call):
-        return
-    shape = ir.shape_of(result)
-    unused = graph.emit(op.equal(reshaped(graph, gate, [*shape[:-1], 1], reader), ir.number(0)), reader)
-    gated = graph.emit(op.multiply(result, graph.emit(op.where(unused, ir.number(0), ir.number(1)), reader)), reader)
-    gated = reshaped(graph, gated, ir.shape_of(viewed), reader)
-    tensors = [gated if tensor.same_as(viewed) else tensor for tensor in tensors_of(graph, reader)]
-    graph.replace(reader, rebuilt(graph, reader, tensors, shape_of(reader)))
+    product = graph.emit(graph.value(result), result, result.name)
+    gate = reshaped(graph, gate, [*ir.shape_of(result)[:-1], 1], result)
+    unused = graph.emit(op.equal(gate, ir.number(0)), result)
+    graph.replace(result, op.multiply(product, graph.emit(op.where(unused, ir.number(0), ir.number(1)), result)))

@@ -78,6 +78,20 @@ def test_separate_experts_whose_inputs_are_gated():
     assert experts_run(assert_matches_onnxruntime(g.model(total), one, many), one) == 2
 
 
+def test_the_result_of_a_gated_input_may_have_any_readers():
+    """A generated kernel, two readers at once, and the model's caller."""
+    g = Graph()
+    x = g.input("x", ["tokens", FEATURES])
+    gates = top_gates(g, g.linear(x, FEATURES, EXPERTS, 0), 2)
+    rows = [g.op("Mul", x, g.op("Gather", gates, [number], axis=1)) for number in range(EXPERTS)]
+    first, second, *others = (
+        g.linear(own, FEATURES, HIDDEN, name=f"down{n}", bias=False) for n, own in enumerate(rows)
+    )
+    model = g.model(g.op("Pad", first, [0, 1, 0, 1], mode="reflect"), g.op("Exp", second), second, *others)
+    one, many = feeds((1,), (20,))
+    assert experts_run(assert_matches_onnxruntime(model, one, many), one) == 2
+
+
 def test_a_soft_mixture_is_left_alone():
     module = assert_matches_onnxruntime(mixture([3], soft_gates), *feeds((3,)))
     assert not any(ROUTED in layer.reason for layer in module.layers)
