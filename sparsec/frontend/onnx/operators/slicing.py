@@ -15,7 +15,9 @@ from sparsec.frontend.onnx.registry import operator
 from sparsec.frontend.onnx.sizes import (
     LARGEST,
     all_of,
+    any_of,
     choose,
+    equal,
     expression,
     least,
     most,
@@ -221,7 +223,8 @@ def padded(
         return value
     shape = graph.shape(value)
     if mode != "constant":
-        facts.require(all_of(shape[axis] >= 1 for axis in axes), "something to repeat on the axes that it pads")
+        fine = (any_of([shape[axis] >= 1, equal(before[axis] + after[axis], 0)]) for axis in axes)
+        facts.require(all_of(fine), "something to repeat on the axes that it pads")
     result = graph.settle([sum(sizes) for sizes in zip(shape, before, after, strict=True)])
     fixed = all(isinstance(size, int) for size in (*before, *after))
     if is_constant(value) and is_constant(filler) and fixed and math.prod(result) <= LARGEST_FOLDED:

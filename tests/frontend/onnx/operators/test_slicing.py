@@ -23,6 +23,17 @@ def test_padding_that_is_wider_than_its_axis(mode):
         np.testing.assert_array_equal(module.run(None, {"x": x})[0], np.pad(x, [(4, 0), (7, 9)], mode))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_an_empty_axis_is_refused_only_when_it_is_padded(mode):
+    g = Graph()
+    y = g.op("Pad", g.input("x", ["rows", "columns"]), g.input("pads", [4], "int64"), mode=mode)
+    module = sparsec.compile(g.model(y), verify=False)
+    assert module.run(None, {"x": g.random(0, 3), "pads": np.array([0, 1, 0, 2])})[0].shape == (0, 6)
+    assert module.run(None, {"x": g.random(3, 0), "pads": np.array([1, 0, 2, 0])})[0].shape == (6, 0)
+    with pytest.raises(sparsec.InputError, match="something to repeat"):
+        module.run(None, {"x": g.random(0, 3), "pads": np.array([0, 0, 1, 0])})
+
+
 def test_tiles_by_counts_that_are_inputs():
     g = Graph()
     y = g.op("Tile", g.input("x", ["rows", 3]), g.input("counts", [2], "int64"))
