@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import sparsec
+from sparsec.runtime.tensors import address
 from tests.graphs import Graph
 from tests.modules import FEATURES, VOCABULARY, assert_right, run_python, small_feed, small_model, small_module
 
@@ -110,6 +111,13 @@ def at_offset(array, offset):
 def test_inputs_may_lie_anyhow(disguise):
     feed = small_feed()
     assert_right(small_module().run(None, {name: disguise(array) for name, array in feed.items()}), feed)
+
+
+def test_addresses_are_those_that_numpy_reports():
+    """They are read from the array's C structure, which a later numpy or Python could lay out otherwise."""
+    whole = np.arange(12, dtype=np.float32)
+    for array in (whole, whole[5:], whole[3:3], whole[:1].reshape(()), np.frombuffer(whole.tobytes(), np.int8)):
+        assert address(array) == array.ctypes.data
 
 
 def test_dlpack_makes_no_copy():
