@@ -66,13 +66,12 @@ def _at_most(count: int, items: Sequence[Any], labelled: bool) -> Sequence[Any]:
 
 def _lines(path: Path) -> list[str]:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as that") from error
-    return [line.strip() for line in text.replace("\r", "\n").split("\n") if line.strip()]
+        raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
+    return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def _pictures(folder: Path) -> list[Path]:

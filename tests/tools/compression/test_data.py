@@ -41,10 +41,16 @@ def test_each_npz_file_is_a_feed(tmp_path):
     assert [each["input_ids"].shape for each in feeds] == [(10, 5), (10, 9)]
 
 
-@pytest.mark.parametrize("content", [b"1\n0\n2\n", b"\xef\xbb\xbf1\r\n0\r\n2\r\n\r\n", "1\r\n0\r\n2".encode("utf-16")])
+@pytest.mark.parametrize("content", [b"1\n0\n2\n", b"\xef\xbb\xbf1\r\n0\r\n2\r\n\r\n", b"1\r0\r2"])
 def test_labels_are_read_however_they_were_saved(tmp_path, content):
     (tmp_path / "labels.txt").write_bytes(content)
     assert read_labels(tmp_path / "labels.txt").tolist() == [1, 0, 2]
+
+
+def test_another_encoding_is_refused_with_the_way_out(tmp_path):
+    (tmp_path / "labels.txt").write_text("1\n0\n2", "utf-16")
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_labels(tmp_path / "labels.txt")
 
 
 @pytest.mark.parametrize("labels", [["cat", "dog"], [0.5, 1], np.eye(3)])
