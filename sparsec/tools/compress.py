@@ -26,7 +26,7 @@ from sparsec.tools.compression.judge import Judge
 from sparsec.tools.compression.network import Network, prepare
 from sparsec.tools.compression.records import Attempt, Compression
 from sparsec.tools.compression.search import Search
-from sparsec.tools.compression.strategies import Gradual, refit_from_the_original
+from sparsec.tools.compression.strategies import only_refit, refit_and_distil
 from sparsec.tools.output import OptionalPath, check_output, check_outputs, drafting
 from sparsec.tools.pruning.writing import data_file, write_model
 from sparsec.tools.report.compression import write_compression_page
@@ -97,9 +97,9 @@ def compress(
         with _showing_the_best(search):
             search.start(usual, options)
             if distil and (teacher := _teacher(dense, judge, examples.part(held), advice)):
-                Gradual(search, teacher).run()
+                refit_and_distil(search, teacher)
             else:
-                refit_from_the_original(search)
+                only_refit(search)
     except OutOfTime:
         if len(search.attempts) < _FEW_ATTEMPTS:
             advice.append("The time ran out early in the search. More minutes would give a faster model.")

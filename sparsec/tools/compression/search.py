@@ -79,7 +79,7 @@ class Search:
         """Other batches each time, as many as the time and the memory allow."""
         affordable = _SAMPLE_TIME * self.clock.seconds / self._judge.pace
         needed = _ROWS_FOR_EACH_INPUT * max(site.shape(network.source)[1] for site in network.sites)
-        wanted = min(max(affordable, min(needed, 3 * affordable)), _MOST_SAMPLED) * factor
+        wanted = min(max(affordable * factor, min(needed, 3 * affordable) * min(factor, 1.5)), _MOST_SAMPLED * factor)
         order = self._random.permutation(len(self._data.examples))
         sizes = np.cumsum([self._data.examples[at].size for at in order])
         count = max(int(np.searchsorted(sizes, wanted)), 8, 2 * (self._data.batch or 1))
@@ -94,10 +94,9 @@ class Search:
         return Allocator(network, surveyed, self._prices)
 
     def refitted(
-        self, network: Network, allocation: Allocation, batches: Sequence[Feeds], sensitivity: Sensitivity | None = None
+        self, network: Network, allocation: Allocation, batches: Sequence[Feeds], sensitivity: Sensitivity
     ) -> Network:
-        emphasis = sensitivity.emphasis if sensitivity else None
-        fitted = refit_layers(network.source, allocation.targets, batches, emphasis, self.clock.check)
+        fitted = refit_layers(network.source, allocation.targets, batches, sensitivity.emphasis, self.clock.check)
         kept = {
             units: np.flatnonzero(own)[fitted.orders.get(units.consumer, slice(None))]
             for units, own in allocation.kept.items()

@@ -1,6 +1,7 @@
 """Two ways to look for the fastest model within the divergence that the promise allows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ from sparsec.tools.compression.clock import OutOfTime
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.probing import probed
 from sparsec.tools.compression.search import Search
+from sparsec.tools.compression.survey import Sensitivity
+from sparsec.verify.reference import Feeds
 
 if TYPE_CHECKING:
     from sparsec.tools.compression.distilling.teacher import Teacher
@@ -22,32 +25,9 @@ _GROWTH = 0.75  # a round's aim over the next one's
 # A round's time over that of the model that it surveyed. The survey harms one layer at a time, and cannot see further.
 _BOLDEST_FIRST_STEP, _BOLDEST_STEP = 0.25, 0.6
 _NEAR, _TOO_FAR = 1.05, 1.35  # times the divergence that was aimed at
-_FEW_CLASSES = 20
+_FEW_CLASSES, _CLASSIFIERS_SAMPLE = 20, 3.0  # the second is beside a usual sample
 _LAST_SHARE = 0.7  # of the time that is left, for the last round: its score may be unlucky, and need more chances
 _ALIKE = 0.02  # of two models' times
-
-
-def refit_from_the_original(search: Search) -> None:
-    """One survey serves every attempt."""
-    dense, clock = search.dense, search.clock
-    batches, few = search.sample(dense, 1.5), search.sample(dense, min(6 / len(dense.sites), 1))
-    allocator = search.allocator(dense, batches, probed(dense, search.outputs, few, clock.check))
-    remaining, boldness, tried, took = 0.6, 0.8, list[Allocation](), 0.0
-    least = _BOLDEST_FIRST_STEP * allocator.unpruned_seconds
-    while len(tried) < _MOST_REFITS and boldness > 1e-4:
-        if clock.left < took:
-            raise OutOfTime
-        allocation = allocator.within(boldness * search.steering.limit, remaining, least)
-        if search.best and search.best.seconds <= (1 + _ALIKE) * allocation.seconds:
-            return
-        if any(abs(allocation.seconds / other.seconds - 1) < _ALIKE for other in tried):
-            boldness *= 0.85
-            continue
-        tried.append(allocation)
-        start, least = clock.spent, min(least, _BOLDEST_STEP * allocation.seconds)
-        verdict = search.attempt("refitted", search.refitted(dense, allocation, batches), allocation)
-        remaining = _share_done(verdict.divergence, allocation, remaining)
-        boldness, took = 1.0 if search.attempts[-1].accepted else 0.8 * boldness, clock.spent - start
 
 
 @dataclass(frozen=True)
@@ -61,17 +41,65 @@ class _Stage:
         return self.allocation.seconds if self.allocation else math.inf
 
 
+def only_refit(search: Search) -> None:
+    dense = search.dense
+    batches, few = search.sample(dense, 1.5), search.sample(dense, min(6 / len(dense.sites), 1))
+    _refit_from_the_original(search, batches, probed(dense, search.outputs, few, search.clock.check), 0.6)
+
+
+def refit_and_distil(search: Search, teacher: "Teacher") -> None:
+    """A classifier gains less from distilling than from refitting to more examples, so that comes first."""
+    dense, base = search.dense, _Stage(search.dense, None, 0.0)
+    if teacher.classifies:
+        batches = search.sample(dense, _CLASSIFIERS_SAMPLE)
+        sensitivity = teacher.sensitivity(dense, batches, search.clock.check)
+        if stage := _refit_from_the_original(search, batches, sensitivity, _left_by_refitting(search, teacher)):
+            base = stage
+    Gradual(search, teacher, base).run()
+
+
+def _refit_from_the_original(
+    search: Search, batches: Sequence[Feeds], sensitivity: Sensitivity, remaining: float
+) -> _Stage | None:
+    """One survey serves every attempt. Gives the fastest whose divergence is within the limit."""
+    dense, clock = search.dense, search.clock
+    allocator = search.allocator(dense, batches, sensitivity)
+    boldness, took, tried = 0.8, 0.0, list[float]()
+    kept: _Stage | None = None
+    least = _BOLDEST_FIRST_STEP * allocator.unpruned_seconds
+    while len(tried) < _MOST_REFITS and boldness > 1e-4:
+        if clock.left < took:
+            raise OutOfTime
+        allocation = allocator.within(boldness * search.steering.limit, remaining, least)
+        if search.best and search.best.seconds <= (1 + _ALIKE) * allocation.seconds:
+            break
+        if any(abs(allocation.seconds / other - 1) < _ALIKE for other in tried):
+            boldness *= 0.85
+            continue
+        start, least = clock.spent, min(least, _BOLDEST_STEP * allocation.seconds)
+        network = search.refitted(dense, allocation, batches, sensitivity)
+        divergence = search.attempt("refitted", network, allocation).divergence
+        tried.append(allocation.seconds)
+        if divergence <= _NEAR * search.steering.limit and (not kept or allocation.seconds < kept.seconds):
+            kept = _Stage(network, allocation, divergence)
+        remaining = _share_done(divergence, allocation, remaining)
+        took, reached = clock.spent - start, divergence / search.steering.limit
+        # A divergence beyond the limit has corrected `remaining`. Within it the score was unlucky, and needs room.
+        boldness = (
+            1.0 if search.attempts[-1].accepted else 0.9 * boldness if reached > 1 else 0.7 * min(boldness, reached)
+        )
+    return kept
+
+
 class Gradual:
     """Each round surveys the last round's model, prunes it further, refits it and distils it."""
 
-    def __init__(self, search: Search, teacher: "Teacher") -> None:
+    def __init__(self, search: Search, teacher: "Teacher", base: _Stage) -> None:
         self._search, self._teacher, self._clock = search, teacher, search.clock
-        self._base = _Stage(search.dense, None, 0.0)
+        self._base = base
         # These are learnt as the rounds go.
-        # Of the surveyed harm. A gradient understates it where the original is sure of one of few classes.
-        classes = [each.width for each in search.outputs if each.kind == "classes"]
-        self._left_by_refitting = 8.0 if classes and min(classes) < _FEW_CLASSES else 1.0
-        self._left_by_distilling = 0.8 if classes else 0.6  # of that
+        self._left_by_refitting = _left_by_refitting(search, teacher)  # of the surveyed harm
+        self._left_by_distilling = 0.9 if teacher.classifies else 0.6  # of that
         self._overhead = 0.0  # the seconds of a round before its distilling
         self._caution = 1.0
 
@@ -132,6 +160,11 @@ class Gradual:
         if before is base or after.divergence * self._left_by_distilling**0.5 <= _NEAR * search.steering.limit:
             self._base = after
         self._caution = 1.0 if search.attempts[-1].accepted else 0.85 * self._caution
+
+
+def _left_by_refitting(search: Search, teacher: "Teacher") -> float:
+    """A first guess. A gradient understates the harm where the original is sure of one of a few classes."""
+    return 8.0 if teacher.classifies and search.outputs[0].width < _FEW_CLASSES else 1.0
 
 
 def _share_done(divergence: float, allocation: Allocation, guess: float) -> float:

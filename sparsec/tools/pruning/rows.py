@@ -12,6 +12,7 @@ from sparsec.tools.pruning.sites import Site, Window
 from sparsec.verify.reference import Feeds
 
 _ROWS_FOR_EACH_INPUT, _ENOUGH_ROWS = 5, 12_000
+_ADJUSTMENTS = 4
 _MOST_VALUES = 1e8  # in a sample of inputs or of outputs
 
 
@@ -74,10 +75,13 @@ def sample_rows(
         weights.append(own)
         width = math.prod(view.shape[len(shape) :])
     wanted = min(max(_ROWS_FOR_EACH_INPUT * width, _ENOUGH_ROWS), _MOST_VALUES / max(width, outputs))
-    share = wanted / max(sum(map(np.count_nonzero, weights)), 1)
-    random = np.random.default_rng(0)
-    picks = [np.flatnonzero((own > 0) & (random.random(len(own)) < share)) for own in weights]
-    picked = np.concatenate([own[chosen] for own, chosen in zip(weights, picks, strict=True)])
+    every, random = np.concatenate(weights), np.random.default_rng(0)
+    # A row is picked as often as it matters, up to the weight from which all are.
+    sure = float(every.sum()) / wanted if np.count_nonzero(every) > wanted else 0.0
+    for _ in range(_ADJUSTMENTS if sure else 0):
+        sure *= float(np.minimum(every / sure, 1).sum()) / wanted
+    picks = [np.flatnonzero(own > sure * random.random(len(own))) for own in weights]
+    picked = np.concatenate([np.maximum(own[chosen], sure) for own, chosen in zip(weights, picks, strict=True)])
     if not len(picked):
         raise InputError(f"none of the inputs reaches the layer {site.weight.name!r}; give more of them")
     return Sample(site, picks, picked / picked.sum())

@@ -106,6 +106,19 @@ def test_compress_distils(tmp_path, monkeypatch):
     assert result.attempts[result.chosen].method == "distilled" and result.sparsity > 0.7
 
 
+def test_a_classifier_is_refitted_first_and_keeps_its_accuracy(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparsec.tools.compression.distilling.teacher._MOST_STEPS", 20)
+    monkeypatch.setattr("sparsec.tools.compression.strategies._MOST_ROUNDS", 1)
+    monkeypatch.setattr("sparsec.tools.compression.strategies._MOST_REFITS", 2)
+    model, seen, unseen = perceptron("logits", 4), {"x": correlated(2000, 32)}, {"x": correlated(5000, 32, 1)}
+    logits = [onnxruntime_outputs(model, each)[0] for each in (seen, unseen)]
+    labels = [(5 * each + np.random.default_rng(0).gumbel(size=each.shape)).argmax(1) for each in logits]
+    result = sparsec.compress(model, tmp_path / "small.onnx", seen, labels=labels[0], keep=0.97)
+    ours = onnxruntime_outputs(onnx.load(result.output), unseen)[0]
+    assert np.mean(ours.argmax(1) == labels[1]) >= 0.97 * np.mean(logits[1].argmax(1) == labels[1])
+    assert result.attempts[2].method == "refitted" and result.sparsity > 0.5
+
+
 def test_a_graph_with_no_gradient_is_refitted_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("sparsec.tools.compression.strategies._MOST_REFITS", 1)
     g = Graph()

@@ -12,7 +12,16 @@ from sparsec.tools.pruning.rows import sample_rows
 from sparsec.tools.pruning.sites import find_sites
 from sparsec.tools.pruning.solver import Problem, Solver
 from sparsec.tools.pruning.weights import find_weights
-from tests.compressible import convolutional, correlated, perceptron, pictures, relative_error, texts, transformer
+from tests.compressible import (
+    convolutional,
+    correlated,
+    network_of,
+    perceptron,
+    pictures,
+    relative_error,
+    texts,
+    transformer,
+)
 from tests.graphs import Graph, onnxruntime_outputs
 
 MODELS = {
@@ -143,3 +152,13 @@ def test_outliers_are_moved_into_the_weights_only_when_there_are_some(outlier):
     ours = grid.step * levels @ (np.rint(matrix * smoothing / steps) * steps).T
     assert relative_error(ours, rows @ matrix.T) < 0.03
     assert predicted == pytest.approx(np.square(ours - rows @ matrix.T).sum(axis=1).mean(), rel=0.5)
+
+
+def test_rows_that_matter_are_picked_more_often_and_the_weights_stay_fair(monkeypatch):
+    monkeypatch.setattr("sparsec.tools.pruning.rows._ENOUGH_ROWS", 2000)
+    site, feeds = network_of(perceptron()).sites[0], {"x": correlated(20_000, 32)}
+    emphasis = np.where(np.arange(20_000) < 500, 39, 1).astype(np.float32)
+    sample = sample_rows(site, [feeds], [feeds], 1, [emphasis])
+    (picks,) = sample.picks
+    assert len(picks) == pytest.approx(2000, rel=0.1) and np.count_nonzero(picks < 500) == 500
+    assert sample.weights[picks < 500].sum() == pytest.approx(0.5, abs=0.03)

@@ -48,7 +48,7 @@ class Teacher:
         self._held_out = held_out[: int(np.searchsorted(sizes, _CHECKED_SIZE)) + 1]
         self._states = {output.name: -1 for output in outputs} | states_of(dense)
         self._names = list(self._states)
-        self._classifies = [output.kind for output in outputs] == ["classes"]
+        self.classifies = [output.kind for output in outputs] == ["classes"]
         self._examples_in_a_step = _STEP_SIZE * len(data.examples) / self._epoch
         if any(dense.source.constants[site.weight.view.tensor].dtype != np.float32 for site in dense.sites):
             raise Untrainable("its weights are not fp32")
@@ -108,9 +108,9 @@ class Teacher:
         rate = min(_RATE * math.sqrt(max(before[:2].tolist())), _MOST_RATE)
         most, seen, took = min(_MOST_STEPS * _STEP_SIZE, _MOST_EPOCHS * self._epoch), 0, 0.0
         weights = 1 / (before + 1e-9)
-        weights[0] *= _CLASSES if self._classifies else _OUTPUTS
+        weights[0] *= _CLASSES if self.classifies else _OUTPUTS
         weights[2:] /= max(len(weights) - 2, 1)
-        if self._classifies:
+        if self.classifies:
             rate *= _CLASSES_RATE * min(self._examples_in_a_step / _ENOUGH_EXAMPLES, 1)
         errors: list[float] = []
         while (now := time.monotonic()) + took < end and seen < most:
@@ -128,14 +128,14 @@ class Teacher:
                 self._boldness = max(self._boldness * _COOLING, _COLDEST)
             seen, took = seen + size, time.monotonic() - now
         after = self._checked(student) if seen else before
-        if after @ weights < before @ weights if self._classifies else after[0] < before[0]:  # a class is too noisy
+        if after @ weights < before @ weights if self.classifies else after[0] < before[0]:  # a class is too noisy
             return student.network()
         self._boldness /= 3 if seen else 1
         return network
 
     def _checked(self, student: Student) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(0)
-        with torch.set_grad_enabled(self._classifies):
+        with torch.set_grad_enabled(self.classifies):
             return torch.stack([self._losses(student, feeds, generator).detach() for feeds in self._held_out]).mean(0)
 
     def _losses(self, student: Student, feeds: Feeds, generator: torch.Generator | None = None) -> Tensor:
@@ -148,7 +148,7 @@ class Teacher:
         pairs = zip(points, self._points(theirs, feeds), strict=True)
         divergence = torch.stack([(a - b).square().sum(-1).mean() for a, b in pairs]).mean()
         axes = {name: axis for name, axis in self._states.items() if ours[name].shape == theirs[name].shape}
-        if not self._classifies:
+        if not self.classifies:
             return torch.stack([divergence, *plain_errors(ours, theirs, list(axes), self._mask(feeds))])
         logits, aim = ours[self._outputs[0].name], torch.empty_like(points[0]).normal_(generator=generator)
         (direction,) = torch.autograd.grad(points[0], logits, aim, retain_graph=True)
