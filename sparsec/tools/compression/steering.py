@@ -16,7 +16,7 @@ _REHEARSED_SPREAD, _REHEARSED_TRUST = 0.4, 0.8
 _TELLING, _MOST_REHEARSED = 12, 0.3  # answers that are lost; the divergence
 _TOP_CHOICE_RATE = 0.3  # of changed top choices to the root of the divergence
 _MISFIT = 0.25  # of the rule itself
-_MARGIN_ERRORS, _MOST_MARGIN = 2.0, 0.25  # standard errors; a share of the loss that is allowed
+_MARGIN_ERRORS, _MOST_MARGIN = 2.0, 1 / 3  # standard errors; a share of the loss that is allowed
 _AIM, _BOLDEST = 0.95, 4.0  # the aim is at most so many times the largest divergence seen, or the usual
 
 

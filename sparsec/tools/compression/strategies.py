@@ -157,9 +157,12 @@ class Gradual:
         if before is not base and math.inf > before.divergence > base.divergence:
             left = (after.divergence - _HEALING * base.divergence) / (before.divergence - base.divergence)
             self._left_by_distilling = float(np.clip(left, 0.1, 1.0) ** 0.7 * self._left_by_distilling**0.3)
-        if before is base or after.divergence * self._left_by_distilling**0.5 <= _NEAR * search.steering.limit:
+        # More distilling seldom saves a model that was rejected near the limit. A smaller step from the last one may.
+        reach = _GROWTH if base.allocation else _NEAR / self._left_by_distilling**0.5
+        accepted = search.attempts[-1].accepted
+        if before is base or accepted or after.divergence <= reach * search.steering.limit:
             self._base = after
-        self._caution = 1.0 if search.attempts[-1].accepted else 0.85 * self._caution
+        self._caution = 1.0 if accepted else 0.85 * self._caution
 
 
 def _left_by_refitting(search: Search, teacher: "Teacher") -> float:

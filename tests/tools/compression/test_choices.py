@@ -16,6 +16,7 @@ from sparsec.tools.compression.prices import Prices
 from sparsec.tools.compression.probing import probed
 from sparsec.tools.compression.rehearsal import rehearsed_rate
 from sparsec.tools.compression.steering import Steering
+from sparsec.tools.compression.strategies import Gradual, _Stage
 from sparsec.tools.compression.survey import survey
 from tests.compressible import correlated, network_of, perceptron, texts, transformer
 from tests.graphs import Graph, onnxruntime_outputs
@@ -111,6 +112,18 @@ def test_a_score_on_fitted_examples_is_not_believed():
     steering.learn(flattered, 1)
     assert not steering.accepts(flattered)
     assert steering.limit == pytest.approx(steering_for(5000).limit, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("divergence", "accepted", "goes_on"), [(0.09, True, True), (0.09, False, False), (0.05, False, True)]
+)
+def test_the_search_steps_back_from_a_model_that_was_rejected_near_the_limit(divergence, accepted, goes_on):
+    attempts, steering = [SimpleNamespace(accepted=accepted)], SimpleNamespace(limit=0.1)
+    base, refitted, distilled = (_Stage(None, object(), each) for each in (0.03, 0.12, divergence))
+    search = SimpleNamespace(clock=None, attempts=attempts, steering=steering)
+    gradual = Gradual(search, SimpleNamespace(classifies=False), base)
+    gradual._learn(refitted, distilled)
+    assert gradual._base is (distilled if goes_on else base)
 
 
 def test_a_rehearsal_moves_the_aim():
