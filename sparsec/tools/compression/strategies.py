@@ -1,7 +1,7 @@
 """Two ways to look for the fastest model within the divergence that the promise allows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -66,11 +66,14 @@ def _refit_from_the_original(
     allocator = search.allocator(dense, batches, sensitivity)
     boldness, took, tried = 0.8, 0.0, list[float]()
     kept: _Stage | None = None
+    shares: dict[float, float] = {}  # `remaining`, by the divergence at which it was found
     least = _BOLDEST_FIRST_STEP * allocator.unpruned_seconds
     while len(tried) < _MOST_REFITS and boldness > 1e-4:
         if clock.left < took:
             raise OutOfTime
-        allocation = allocator.within(boldness * search.steering.limit, remaining, least)
+        aim = boldness * search.steering.limit
+        remaining = _interpolated(shares, aim) if shares else remaining
+        allocation = allocator.within(aim, remaining, least)
         if search.best and search.best.seconds <= (1 + _ALIKE) * allocation.seconds:
             break
         if any(abs(allocation.seconds / other - 1) < _ALIKE for other in tried):
@@ -82,7 +85,7 @@ def _refit_from_the_original(
         tried.append(allocation.seconds)
         if divergence <= _NEAR * search.steering.limit and (not kept or allocation.seconds < kept.seconds):
             kept = _Stage(network, allocation, divergence)
-        remaining = _share_done(divergence, allocation, remaining)
+        shares[float(np.clip(divergence, 1e-30, 1e30))] = _share_done(divergence, allocation, remaining)
         took, reached = clock.spent - start, divergence / search.steering.limit
         # A divergence beyond the limit has corrected `remaining`. Within it the score was unlucky, and needs room.
         boldness = (
@@ -168,6 +171,11 @@ class Gradual:
 def _left_by_refitting(search: Search, teacher: "Teacher") -> float:
     """A first guess. A gradient understates the harm where the original is sure of one of a few classes."""
     return 8.0 if teacher.classifies and search.outputs[0].width < _FEW_CLASSES else 1.0
+
+
+def _interpolated(points: Mapping[float, float], at: float) -> float:
+    """By a power law between the nearest points: the layers' harms compound, so their sum tells less as it grows."""
+    return math.exp(np.interp(math.log(at + 1e-30), *np.log(sorted(points.items())).T))
 
 
 def _share_done(divergence: float, allocation: Allocation, guess: float) -> float:
