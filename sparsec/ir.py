@@ -3,6 +3,7 @@
 An operator is a pure packed call that carries a Python record, its spec. TVM's passes treat it as opaque.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -21,9 +22,15 @@ VIEWS = ("reshape", "squeeze", "expand_dims", "flatten")  # the backend moves no
 _REQUIREMENTS = "sparsec.requirements"
 
 
+class _Owner(np.ndarray):
+    """tvm-ffi never releases what a field of a Python class was given, but it does release a tensor's array."""
+
+    spec: object
+
+
 @dataclass(frozen=True)
 class _Wrapper:
-    spec: object
+    owner: weakref.ref[_Owner]
 
 
 @py_class("sparsec.Spec", structural_eq="tree")
@@ -35,8 +42,10 @@ class _Boxed(tvm_ffi.Object):
 
 
 def call(spec: object, arguments: Sequence[relax.Expr], result: relax.Type) -> relax.Call:
-    function, wrapper = relax.ExternFunc(f"sparsec.{type(spec).__name__}"), _Wrapper(spec)
-    attributes = {"spec": _Boxed(id(wrapper), wrapper)}
+    owner = np.zeros(1, np.uint8).view(_Owner)
+    owner.spec = spec
+    function, wrapper = relax.ExternFunc(f"sparsec.{type(spec).__name__}"), _Wrapper(weakref.ref(owner))
+    attributes = {"spec": _Boxed(id(wrapper), wrapper), "owner": tvm_ffi.from_dlpack(owner)}
     return relax.Call("relax.call_pure_packed", [function, *arguments], attrs=attributes, ty_args=[result])
 
 
@@ -47,7 +56,7 @@ def spec_of(expr: relax.Expr | None, kind: type[Spec]) -> Spec | None:
     assert expr is not None
     if not isinstance(expr.attrs, tvm.ir.DictAttrs) or "spec" not in expr.attrs:
         return None
-    spec = expr.attrs["spec"].value.spec
+    spec = expr.attrs["spec"].value.owner().spec
     return spec if isinstance(spec, kind) else None
 
 

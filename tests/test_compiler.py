@@ -1,5 +1,6 @@
 """`sparsec.compile` as a whole: its options, its failures and what it leaves behind."""
 
+import gc
 import os
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import tvm
 import sparsec
 from sparsec import progress
 from sparsec.passes import pipeline
+from sparsec.sparsity.matrix import Matrix
 from tests.modules import assert_right, run_python, small_feed, small_model, small_module
 
 
@@ -127,3 +129,13 @@ def test_a_fault_in_a_pass_names_the_pass(monkeypatch):
     monkeypatch.setattr(pipeline, "lowering_passes", lambda options, device: [broken])
     with pytest.raises(sparsec.UnsupportedError, match=r"the pass Broken failed.*division by zero"):
         sparsec.compile(small_model())
+
+
+def test_compiling_keeps_no_weights():
+    def matrices():
+        gc.collect()
+        return sum(type(each) is Matrix for each in gc.get_objects())
+
+    before = matrices()
+    sparsec.compile(small_model(6))
+    assert matrices() <= before
