@@ -16,6 +16,7 @@ from sparsec.tools.compression.data import Data
 from sparsec.tools.compression.explaining import explain, overall_sparsity
 from sparsec.tools.compression.export import exported
 from sparsec.tools.compression.judge import BATCH_SIZE, Judge, Verdict
+from sparsec.tools.compression.memory import releasing
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.prices import Prices
 from sparsec.tools.compression.records import Attempt, CompressedLayer
@@ -72,6 +73,7 @@ class Search:
                 write_model(self.best.source, draft, {})
             self._saved = self.best
 
+    @releasing()
     def divergence_of(self, network: Network) -> float:
         return self._judge.divergence_of(exported(network))
 
@@ -88,11 +90,13 @@ class Search:
             network.source, network.sites, part.batches(BATCH_SIZE) or self._data.batches(BATCH_SIZE)[:1]
         )
 
+    @releasing()
     def allocator(self, network: Network, batches: Sequence[Feeds], sensitivity: Sensitivity) -> Allocator:
         surveyed = survey(network, self._units, batches, sensitivity, self._prices.patterns, self.clock.check)
         progress.report("choosing")
         return Allocator(network, surveyed, self._prices)
 
+    @releasing()
     def refitted(
         self, network: Network, allocation: Allocation, batches: Sequence[Feeds], sensitivity: Sensitivity
     ) -> Network:
@@ -103,6 +107,7 @@ class Search:
         }
         return without_units(replace(network.with_tensors(fitted.tensors), grids=fitted.grids), kept)
 
+    @releasing()
     def attempt(self, method: str, network: Network, allocation: Allocation | None = None) -> Verdict:
         start = self.clock.spent
         if method == "distilled" and network.grids:  # the nearest levels would undo its small steps

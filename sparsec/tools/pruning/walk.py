@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,8 @@ class Piece:
             "piece",
             [_declared(name, given[name]) for name in self._inputs],
             [onnx.ValueInfoProto(name=name) for name in self.wanted],
-            [numpy_helper.from_array(stored(source, name), name) for name in read if name in source.constants],
         )
-        opsets = [helper.make_opsetid(*entry) for entry in source.opsets.items()]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=PORTABLE_IR_VERSION)
-        self._session = _guarded("load", _session, model.SerializeToString())
+        self._session = _guarded("load", _session, _serialised(graph, source, read))
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         results = _guarded("run", self._session.run, self.wanted, {name: values[name] for name in self._inputs})
@@ -79,6 +77,15 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
     if isinstance(value, list):
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * np.ndim(value))
+
+
+def _serialised(graph: onnx.GraphProto, source: Source, read: Iterable[str]) -> bytes:
+    """Protobuf merges messages that follow one another, which spares several copies of all the weights."""
+    opsets = [helper.make_opsetid(*entry) for entry in source.opsets.items()]
+    header = helper.make_model(graph, opset_imports=opsets, ir_version=PORTABLE_IR_VERSION)
+    tensors = (numpy_helper.from_array(stored(source, name), name) for name in read if name in source.constants)
+    parts = (onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])) for tensor in tensors)
+    return b"".join(part.SerializeToString() for part in chain([header], parts))
 
 
 def _session(model: bytes) -> Any:

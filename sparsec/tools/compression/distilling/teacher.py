@@ -16,8 +16,10 @@ from sparsec.tools.compression.distilling.gradients import Gradients, sensitivit
 from sparsec.tools.compression.distilling.program import Program, Untrainable
 from sparsec.tools.compression.distilling.student import Student
 from sparsec.tools.compression.distilling.variety import Variety
+from sparsec.tools.compression.memory import releasing
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.survey import Sensitivity
+from sparsec.tools.pruning.sites import Site
 from sparsec.tools.pruning.walk import Check, Piece
 from sparsec.verify.reference import Feeds
 
@@ -67,6 +69,7 @@ class Teacher:
             if ours.shape != value.shape or not np.linalg.norm(ours - value) <= 0.01 * np.linalg.norm(value):
                 raise Untrainable(f"PyTorch's {name!r} differs from onnxruntime's")
 
+    @releasing()
     def sensitivity(self, network: Network, batches: Sequence[Feeds], check: Check) -> Sensitivity:
         """The gradient of a random direction of the outputs has, on average, the curvature of the divergence."""
         gradients = {site: Gradients() for site in network.sites}
@@ -78,24 +81,10 @@ class Teacher:
         for done, feeds in enumerate(batches):
             progress.report("weighing the layers", done, len(batches))
             check()
-            with self._arithmetic():
-                values = program.run(feeds)
-            points, results = self._points(values, feeds), [values[site.output] for site in gradients]
-            count += len(points[0]) * len(points)
-            directions = [
-                torch.empty_like(x).normal_(0, (len(points[0]) / len(x)) ** 0.5, generator=generator) for x in points
-            ]
-            found = torch.autograd.grad(points, results, directions, materialize_grads=True)
-            for (site, own), result, gradient in zip(gradients.items(), results, found, strict=True):
-                on_the_left = network.node_of(site).input[0] != site.weight.activation
-                axis = 1 if site.window else -2 if on_the_left and result.ndim > 1 else -1
-                pair = (
-                    x.detach().float().nan_to_num(0, 0, 0).movedim(axis, -1).reshape(-1, x.shape[axis])
-                    for x in (result, gradient)
-                )
-                own.add(next(pair), next(pair), len(next(iter(feeds.values()))))
+            count += self._add_gradients(network, program, feeds, generator, gradients)
         return sensitivity_from(gradients, count)
 
+    @releasing()
     def distilled(self, network: Network, seconds: float) -> Network:
         """Ends within the time. Gives the network back as it was if that is nearer to the original."""
         end, student = (
@@ -132,6 +121,33 @@ class Teacher:
             return student.network()
         self._boldness /= 3 if seen else 1
         return network
+
+    @releasing()
+    def _add_gradients(
+        self,
+        network: Network,
+        program: Program,
+        feeds: Feeds,
+        generator: torch.Generator,
+        gradients: Mapping[Site, Gradients],
+    ) -> int:
+        """Gives the number of rows that the divergence is a mean over."""
+        with self._arithmetic():
+            values = program.run(feeds)
+        points, results = self._points(values, feeds), [values[site.output] for site in gradients]
+        directions = [
+            torch.empty_like(x).normal_(0, (len(points[0]) / len(x)) ** 0.5, generator=generator) for x in points
+        ]
+        found = torch.autograd.grad(points, results, directions, materialize_grads=True)
+        for (site, own), result, gradient in zip(gradients.items(), results, found, strict=True):
+            on_the_left = network.node_of(site).input[0] != site.weight.activation
+            axis = 1 if site.window else -2 if on_the_left and result.ndim > 1 else -1
+            pair = (
+                x.detach().float().nan_to_num(0, 0, 0).movedim(axis, -1).reshape(-1, x.shape[axis])
+                for x in (result, gradient)
+            )
+            own.add(next(pair), next(pair), len(next(iter(feeds.values()))))
+        return len(points[0]) * len(points)
 
     def _checked(self, student: Student) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(0)
