@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sparsec.tools.compression.distilling.teacher import Teacher
 
 _MOST_ROUNDS, _MOST_REFITS = 7, 10
+_MOST_IDLE_ROUNDS = 2  # in a row, that could neither prune nor improve the model
 _ROUND_OVER_OVERHEAD = 3.5  # so that most of a round's time is spent distilling
 _HEALING = 0.9  # what one more round of distilling leaves of the divergence
 _GROWTH = 0.75  # a round's aim over the next one's
@@ -61,7 +62,7 @@ def refit_and_distil(search: Search, teacher: "Teacher") -> None:
 def _refit_from_the_original(
     search: Search, batches: Sequence[Feeds], sensitivity: Sensitivity, remaining: float
 ) -> _Stage | None:
-    """One survey serves every attempt. Gives the fastest whose divergence is within the limit."""
+    """One survey serves every attempt. Gives the fastest that was accepted or is within the limit."""
     dense, clock = search.dense, search.clock
     allocator = search.allocator(dense, batches, sensitivity)
     boldness, took, tried = 0.8, 0.0, list[float]()
@@ -83,14 +84,13 @@ def _refit_from_the_original(
         network = search.refitted(dense, allocation, batches, sensitivity)
         divergence = search.attempt("refitted", network, allocation).divergence
         tried.append(allocation.seconds)
-        if divergence <= _NEAR * search.steering.limit and (not kept or allocation.seconds < kept.seconds):
+        accepted, reached = search.attempts[-1].accepted, divergence / (search.steering.limit + 1e-30)
+        if (accepted or reached <= _NEAR) and (not kept or allocation.seconds < kept.seconds):
             kept = _Stage(network, allocation, divergence)
         shares[float(np.clip(divergence, 1e-30, 1e30))] = _share_done(divergence, allocation, remaining)
-        took, reached = clock.spent - start, divergence / search.steering.limit
+        took = clock.spent - start
         # A divergence beyond the limit has corrected `remaining`. Within it the score was unlucky, and needs room.
-        boldness = (
-            1.0 if search.attempts[-1].accepted else 0.9 * boldness if reached > 1 else 0.7 * min(boldness, reached)
-        )
+        boldness = 1.0 if accepted else 0.9 * boldness if reached > 1 else 0.7 * min(boldness, reached)
     return kept
 
 
@@ -107,7 +107,7 @@ class Gradual:
         self._caution = 1.0
 
     def run(self) -> None:
-        search, clock = self._search, self._clock
+        search, clock, idle = self._search, self._clock, 0
         for done in range(_MOST_ROUNDS):
             base = self._base
             stage, rounds = self._pruned(_MOST_ROUNDS - done) if clock.left > 2 * self._overhead else (base, 1)
@@ -115,7 +115,10 @@ class Gradual:
             if rounds == 1 and (1 - _LAST_SHARE) * share > 2 * clock.reserve and done < _MOST_ROUNDS - 1:
                 share *= _LAST_SHARE
             network = self._teacher.distilled(stage.network, max(share, clock.left / (2 * rounds)))
-            if network is not base.network:
+            idle = idle + 1 if network is base.network else 0
+            if idle == _MOST_IDLE_ROUNDS:
+                return
+            if not idle:
                 method = "refitted" if network is stage.network else "distilled"
                 self._learn(
                     stage,
