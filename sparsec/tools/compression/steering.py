@@ -52,7 +52,9 @@ class Steering:
 
     def accepts(self, verdict: Verdict) -> bool:
         scored, unseen = (self._rate() * each**self._power for each in (verdict.scored_divergence, verdict.divergence))
-        expected = unseen + (verdict.loss - scored) / 2
+        # Luck on examples that were fitted to says less about the others.
+        told = verdict.scored_divergence / verdict.divergence if 0 < verdict.divergence < math.inf else 1.0
+        expected = unseen + told * (verdict.loss - scored) / 2
         return verdict.loss <= self._allowed and expected <= self._allowed - self.margin
 
     @property

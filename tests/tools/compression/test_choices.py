@@ -114,6 +114,13 @@ def test_a_score_on_fitted_examples_is_not_believed():
     assert steering.limit == pytest.approx(steering_for(5000).limit, rel=0.1)
 
 
+def test_luck_on_fitted_examples_does_not_buy_more_divergence():
+    steering = steering_for(250)
+    beyond = 1.5 * steering.limit
+    assert steering.accepts(verdict(-0.004, beyond))
+    assert not steering.accepts(verdict(-0.004, beyond, scored=beyond / 4))
+
+
 @pytest.mark.parametrize(
     ("divergence", "accepted", "goes_on"), [(0.09, True, True), (0.09, False, False), (0.05, False, True)]
 )
