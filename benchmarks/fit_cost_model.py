@@ -35,7 +35,7 @@ from sparsec.sparsity.pattern import find_pattern
 from sparsec.targets import target_for
 from sparsec.tuner.trial import Task, build_trial
 
-CPU, OPTIONS = host_cpu(), Options(threads=1)
+CPU, OPTIONS = host_cpu(precision=8), Options(threads=1)
 TARGET = target_for(OPTIONS, CPU)
 HOPELESS = 2.2  # times the best prediction; such formats are not measured
 MOST_FORMATS = 9

@@ -29,7 +29,7 @@ class Cpu:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     llvm_features: tuple[str, ...] = ()  # beyond those of llvm_cpu
-    core: str = field(default="", repr=False)  # of this machine, where its prices differ from the usual ones
+    core: str = field(default="", repr=False)  # of this machine, where it differs from the usual one
 
 
 @dataclass(frozen=True)
@@ -144,9 +144,12 @@ def host_cpu(precision: int = 32) -> Cpu:
 
 
 def core_of(cpuinfo: str) -> str:
-    """Zen 2 and those before it multiply integers on one pipe. "zen4" stands for later ones too."""
-    amd = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", cpuinfo)
-    return "" if not amd else "zen2" if int(amd[1]) == 0x17 else "zen4" if "avx512_bf16" in cpuinfo else ""
+    """Zen 2 and those before it multiply integers on one pipe. "zen5" stands for later ones too."""
+    if not (amd := re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", cpuinfo)):
+        return ""
+    if "avx512_bf16" in cpuinfo:
+        return "zen4" if int(amd[1]) == 0x19 else "zen5"
+    return "zen2" if int(amd[1]) == 0x17 else ""
 
 
 def host_triple() -> str:

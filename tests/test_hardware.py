@@ -67,7 +67,8 @@ def test_a_quota_under_one_core_still_gives_one_thread(monkeypatch):
     [
         ("AuthenticAMD", 23, "avx2", "zen2"),
         ("AuthenticAMD", 25, "avx2", ""),
-        ("AuthenticAMD", 26, "avx2 avx512_bf16", "zen4"),
+        ("AuthenticAMD", 25, "avx2 avx512_bf16", "zen4"),
+        ("AuthenticAMD", 26, "avx2 avx512_bf16", "zen5"),
         ("GenuineIntel", 6, "avx2 avx512_bf16", ""),
     ],
 )

@@ -22,6 +22,8 @@ CYCLES_PER_SECOND = 2.8e9  # of 3.2e9. In the rest a core waits for images, whic
 _MOST_VECTORS = 14
 _WINOGRAD_OUTPUTS = ((2, 1), (4, 1), (2, 2), (4, 2), (4, 4))
 _FMA_LATENCY = 5  # on Zen 2; 4 on most others
+_LOAD_CYCLES = 0.55
+_WIDE_LOAD_CYCLES = 1.0  # of 64 bytes, in a plain dense tile. On Zen 5, other tiles were chosen worse by this price
 _L2_BYTES_PER_CYCLE = 24
 _TRANSFORM_CYCLES = 3  # for each vector of a term
 _CONVERTING_CYCLES, _WIDENING_CYCLES = 7, 4  # for each vector of a 16-bit type: of pixels, and of sums
@@ -72,7 +74,8 @@ def tree_seconds(format: Csf, size: int, work: Work, cpu: Cpu) -> float:
     tiling = format.tiling
     whole = tiling.strips == 1 and all(side >= extent for side, extent in zip(work.output, tiling.extent, strict=True))
     storing = (2 if tiling.tall else 1) if whole else 3 * tiling.strips
-    product = _product_cycles(format, work.pattern, work, cpu)
+    load = _WIDE_LOAD_CYCLES if cpu.lanes == 16 and format.is_dense else _LOAD_CYCLES
+    product = _product_cycles(format, work.pattern, work, cpu, load)
     converting = tiling.channel_vectors * _CONVERTING_CYCLES * work.encoding.converts
     return _seconds(format, tiling, product, converting, storing * (tiling.lanes // cpu.lanes), size, work, cpu)
 
@@ -136,7 +139,7 @@ def _seen_parts(work: Work, tiling: Tiling) -> float:
     return max(float(seen.sum()), 1)
 
 
-def _product_cycles(format: Csf, pattern: Pattern, work: Work, cpu: Cpu) -> float:
+def _product_cycles(format: Csf, pattern: Pattern, work: Work, cpu: Cpu, load: float = _LOAD_CYCLES) -> float:
     """For one tile of pixels."""
     tiling, rows, encoding = format.tiling, format.row_multiple, work.encoding
     vector_bytes, groups = 4 * cpu.lanes, [len(group) for group in register_groups(format, encoding, cpu)]
@@ -151,7 +154,7 @@ def _product_cycles(format: Csf, pattern: Pattern, work: Work, cpu: Cpu) -> floa
 
     def step_cycles(vectors: int) -> float:
         loads = format.height * (vectors + format.block + 0.5)
-        issue = max(rows * vectors * work.multiply * 1.04, loads / 2 * 1.1, _FMA_LATENCY * 1.04 * encoding.in_place)
+        issue = max(rows * vectors * work.multiply * 1.04, loads * load, _FMA_LATENCY * 1.04 * encoding.in_place)
         return issue + missed * format.height * vectors * vector_bytes / _L2_BYTES_PER_CYCLE * _EXPOSED
 
     keeping = 4 * tiling.lanes / _L2_BYTES_PER_CYCLE + _WIDENING_CYCLES * (not encoding.in_place)

@@ -35,4 +35,5 @@ class Operands:
 
     def feature(self, x: Pointer, column: Expr, rows: int = 1) -> Pointer:
         """An input that so many rows multiply. For one row, its loads are operands of the multiplications."""
-        return (anchored if rows == 1 and self.cpu.lanes == 16 else view)(x + column * self.stride)
+        may_be_intel = self.cpu.lanes == 16 and not self.cpu.core.startswith("zen")  # on Zen 5 an anchor costs 2 to 3%
+        return (anchored if rows == 1 and may_be_intel else view)(x + column * self.stride)

@@ -1,5 +1,7 @@
 """The product for sparse weights in words."""
 
+from tvm import tirx
+
 from sparsec.formats.stream import Stream
 from sparsec.schedules.cpu.panels import LINE
 from sparsec.schedules.cpu.products.operands import Operands
@@ -16,9 +18,9 @@ def multiply(format: Stream, on: Operands) -> None:
 
     def add(tile: Tile, x: Pointer, at: Expr, steps: int) -> None:
         for place in range(0, steps * step, step):
+            offsets = _offsets(halves + at + (place + height * unit), height * format.offsets, on)
             for row in range(height):
-                offsets = halves + at + (place + height * unit + row * format.offsets)
-                lines = [view(x + index(offsets[pick])) for pick in range(format.offsets)]
+                lines = [view(x + offset) for offset in offsets[row * format.offsets :][: format.offsets]]
                 tile.multiply_add(lines, [row], values + (at + place + row * unit) * per_half)
         tile.end_run()
 
@@ -46,3 +48,11 @@ def multiply(format: Stream, on: Operands) -> None:
         multiply_tile(0, True)
     with loop(int(format.every_row), ceil_div(on.columns, format.tile)) as number:
         multiply_tile(number, False)
+
+
+def _offsets(halves: Pointer, count: int, on: Operands) -> list[Expr]:
+    """Loads limit a loop of 64-byte vectors, so there two or four offsets come in one."""
+    if on.cpu.lanes < 16 or count not in (2, 4):
+        return [index(halves[at]) for at in range(count)]
+    word = let(tirx.reinterpret(f"uint{16 * count}", halves.load(0, count)))
+    return [index((word >> 16 * at).astype("uint16")) for at in range(count)]
