@@ -24,6 +24,7 @@ from sparsec.sparsity.quantised import QuantisedMatrix
 
 _DIGITS = {8: 1, 16: 2, 32: 3}  # by precision
 _MOST_BYTES = 0.72  # of dense. With one token, a byte of a sparse format measured up to 1.35 times as slow
+_AS_FAST = 1.15  # times dense, in one kind of call. That is within the error of a prediction
 
 # In fp32 vector multiply-adds, as measured on Zen 2, since only those have a fitted price.
 _DOT = {"pmadd": 2.4, "vnni": 1.2, "sdot": 1.2}  # a vector of nibbles by one of bytes
@@ -97,6 +98,7 @@ def no_worse_than_dense(offers: list[Offer]) -> list[Offer]:
         """fp32 values must also be smaller than any format that keeps the levels."""
         largest = dense.bytes if offer is dense else _MOST_BYTES * dense.bytes
         largest = largest if offer in own else min(largest, smallest)
-        return offer.bytes > largest or offer.seconds > dense.seconds or offer.other_seconds > dense.other_seconds
+        slower = offer.seconds > _AS_FAST * dense.seconds or offer.other_seconds > _AS_FAST * dense.other_seconds
+        return offer.bytes > largest or slower
 
     return [replace(offer, reserve=is_worse(offer) or (offer.reserve and offer not in own)) for offer in offers]

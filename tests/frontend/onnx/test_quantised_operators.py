@@ -146,7 +146,8 @@ def test_matmul_n_bits(bits, zeros):
     arguments = (g.input("x", (5, 80)), bytes_like(g, 20, 3, 4 * bits), g.scales(60, 80), extra, "", g.random(20))
     model = g.model(g.op("MatMulNBits", *arguments, N=20, K=80, bits=bits, block_size=32, domain=MICROSOFT))
     (layer,) = assert_matches(model, {"x": g.random(5, 80)}).layers
-    assert (layer.shape, layer.format) == ((20, 80), "dense" if zeros == "float" else f"dense-int{max(bits, 4)}")
+    assert layer.shape == (20, 80)
+    assert layer.format.endswith("dense" if zeros == "float" else f"-int{max(bits, 4)}")
 
 
 @pytest.mark.parametrize("sparsity", [0, 0.95])

@@ -139,7 +139,7 @@ def test_auto_is_never_larger_than_dense_and_halves_the_bytes_at_90_percent(toke
     layers = {}
     for zeros in (0, 0.5, 0.7, 0.9, 0.99):
         weight = LowBits.random(np.random.default_rng(4), 512, 1024, 128, zeros)
-        layers[zeros] = sparsec.analyze(model_of(weight, 4, tokens)).layers[0]
+        layers[zeros] = sparsec.analyze(model_of(weight, 4, tokens), arch="x86-64-v3").layers[0]
         assert layers[zeros].bytes <= layers[0].bytes
         assert "can hold it" not in layers[zeros].reason
     assert layers[0.7].format == "dense-int4"  # a little smaller as windows, but slower for one token
