@@ -95,7 +95,7 @@ def cpu_target(cpu: Cpu, options: Options) -> Target:
             share_tied_tables(),
             keep_caches(options.precision, caches),
             assign_layouts(),
-            lower_attention(cpu),
+            lower_attention(cpu, options.precision),
         ),
         rounds_attention=True,
         keep_tokens=keep_tokens,

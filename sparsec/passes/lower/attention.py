@@ -12,11 +12,12 @@ from sparsec.passes.lower.kernel_calls import Arguments, bind_kernel, kernel_cal
 from sparsec.passes.shapes import float_tensor, simplified
 from sparsec.schedules.cpu.attention import attention_kernel
 from sparsec.schedules.cpu.attention.mask import list_size, tile_mask_kernel
+from sparsec.schedules.cpu.attention.pairs import multiplies_pairs
 from sparsec.schedules.cpu.attention.products import chunk_width
 
 
 @block_pass
-def lower_attention(graph: Graph, cpu: Cpu) -> None:
+def lower_attention(graph: Graph, cpu: Cpu, precision: int) -> None:
     tiled: dict[tuple[object, ...], Arguments] = {}  # layers share their mask
     for var, placed in graph.each(PlacedAttention):
         spec, arguments = placed.attention, graph.arguments(var)
@@ -30,7 +31,7 @@ def lower_attention(graph: Graph, cpu: Cpu) -> None:
         for heads, tensor in zip(spec.operands, arguments[3:6], strict=True):
             if heads.layout == "cache":
                 arguments.append(graph.emit(ir.call(Room(), [tensor], relax.ShapeType(ndim=1)), var))
-        bind_kernel(graph, var, attention_kernel(placed, cpu), arguments)
+        bind_kernel(graph, var, attention_kernel(placed, cpu, multiplies_pairs(spec, cpu, precision)), arguments)
 
 
 def _sequences(offsets: relax.Expr) -> Size:

@@ -14,6 +14,7 @@ from sparsec.schedules.cpu.attention.chunk import attend_chunk
 from sparsec.schedules.cpu.attention.few import MOST_QUERIES, Locate, attend_few, takes_few
 from sparsec.schedules.cpu.attention.mask import PlainMask, Tile, TiledMask
 from sparsec.schedules.cpu.attention.operands import Head, Rotary
+from sparsec.schedules.cpu.attention.pairs import paired_keys, paired_values
 from sparsec.schedules.cpu.attention.products import chunk_width
 from sparsec.schedules.cpu.attention.softmax import SPARE_KEYS
 from sparsec.schedules.cpu.panels import PANEL, width_of
@@ -41,7 +42,7 @@ _TASKS_PER_THREAD = 3
 
 
 @kernel("attention")
-def attention_kernel(f: Function, placed: PlacedAttention, cpu: Cpu) -> None:
+def attention_kernel(f: Function, placed: PlacedAttention, cpu: Cpu, in_pairs: bool) -> None:
     """(batch, queries, keys, query, key, value, *cos and sin, *tiled mask, *plain mask, *each cache's room, result)
 
     A packed batch has its offsets in place of the plain mask. Its queries and keys count the tokens of all sequences.
@@ -71,7 +72,7 @@ def attention_kernel(f: Function, placed: PlacedAttention, cpu: Cpu) -> None:
     operands.append(locator(placed.result, result, queries, None, None))
     if placed.result.layout == "panels":
         _clear_padding(result, queries if spec.packed else batch * queries, placed.result.features, cpu)
-    many = partial(_attend_many, spec, cpu, operands, mask, sizes)
+    many = partial(_attend_many, spec, cpu, operands, mask, sizes, in_pairs)
     if takes_few(spec, cpu):
         either(queries <= MOST_QUERIES, partial(attend_few, spec, cpu, operands, plain, sizes), many)
     else:
@@ -79,7 +80,12 @@ def attention_kernel(f: Function, placed: PlacedAttention, cpu: Cpu) -> None:
 
 
 def _attend_many(
-    spec: Attention, cpu: Cpu, operands: Sequence[Locate], mask: TiledMask | None, sizes: tuple[Expr, Expr, Expr]
+    spec: Attention,
+    cpu: Cpu,
+    operands: Sequence[Locate],
+    mask: TiledMask | None,
+    sizes: tuple[Expr, Expr, Expr],
+    in_pairs: bool,
 ) -> None:
     (batch, queries, _), heads, width = sizes, spec.query.count, chunk_width(cpu)
     threads = thread_count()
@@ -90,7 +96,8 @@ def _attend_many(
         sequence, head = let(divide(pair, heads)), let(remainder(pair, heads))
         query, key, value, output = (locate(sequence, head) for locate in operands)
         with when(part * width < query.tokens):
-            key_view, value_view = key.readable(), value.readable()
+            key_view = paired_keys(key, cpu) if in_pairs else key.readable()
+            value_view = paired_values(value, cpu) if in_pairs else value.readable()
             q, out = scratch(spec.query.size * width), scratch(spec.value.size * width)
             scores = scratch((key.tokens + SPARE_KEYS) * width)
             # Parts take turns, since a causal mask makes the later chunks longer.

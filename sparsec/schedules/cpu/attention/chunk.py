@@ -6,6 +6,7 @@ from sparsec.hardware import Cpu
 from sparsec.ops.attention import Attention
 from sparsec.schedules.cpu.attention.mask import Tile
 from sparsec.schedules.cpu.attention.operands import Strided
+from sparsec.schedules.cpu.attention.pairs import pair_rows
 from sparsec.schedules.cpu.attention.products import chunk_width, scores_routine, values_routine
 from sparsec.schedules.cpu.attention.roundings import round_scores
 from sparsec.schedules.cpu.attention.softmax import cap_routine, exponentials_routine, mask_routine
@@ -32,12 +33,14 @@ def attend_chunk(
     _weigh(spec, cpu, query, key, tile, width, scores, factors)
     round_scores(spec.grids.weights, scores, factors, tile.keys, width, cpu)
 
-    size, routine = spec.value.size, values_routine(spec.value.size, value.known_strides, cpu)
+    size, routine = spec.value.size, values_routine(spec.value.size, value.known_strides, value.paired, cpu)
     with when(tile.keys < 1), loop(size) as feature:
         result[feature * chunk] = splat(0.0, chunk)
     longest = 0 if value.known_strides[0] == 1 else max(_BLOCK_VALUES // size, 16)  # by feature, they are read in order
     with tile.runs() as (first, length, before), value.pieces(first, length, longest) as (where, done, keys):
         start = let(before + done)
+        if value.paired:
+            pair_rows(scores + start * width, keys, width, width, cpu)
 
         def multiply(by: Pointer) -> None:
             invoke(routine, *where, scores + start * width, by, result, start, keys, width)
@@ -58,7 +61,9 @@ def _weigh(
     largest, mask = scratch(chunk), tile.values or query
     largest[0] = splat(float("-inf"), chunk)
     in_one_pass = not (spec.cap or grids.scores or grids.masked)
-    routine = scores_routine(spec.key.size, spec.scale, key.known_strides, cpu)
+    routine = scores_routine(spec.key.size, spec.scale, key.known_strides, key.paired, cpu)
+    if key.paired:
+        pair_rows(query, spec.key.size, width, chunk, cpu)
     with tile.runs() as (first, length, before), key.pieces(first, length, 0) as (where, done, keys):
         added = (mask + (before + done) * chunk, tile.adds if in_one_pass else 0)
         invoke(routine, *where, query, *added, scores + (before + done) * width, largest, keys, width)

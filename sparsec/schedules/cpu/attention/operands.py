@@ -37,6 +37,7 @@ class Strided:
     token_stride: Index
     feature_stride: Index
     head: "Head | None" = None  # if it lies in token panels, each of which holds a piece
+    paired: bool = False  # each scalar is two of bfloat16, along the axis that is summed over
 
     @property
     def known_strides(self) -> tuple[int | None, int | None]:
@@ -87,9 +88,16 @@ class Head:
             return Strided(*self.row(0), 1)
         if not self.where.rotated:
             return Strided(self.tensor, 1, PANEL, self)
-        stride = let((ceil_div(self.tokens, LINE) | index(1)) * LINE)  # an odd number of lines spreads over the cache
-        staged = scratch(self.where.size * stride)
-        self.gather(0, self.tokens, staged, stride)
+        return self.by_feature(spare=0)
+
+    def by_feature(self, spare: int = 1) -> Strided:
+        """A copy as [feature][token], with room for so many more tokens."""
+        stride = let((ceil_div(self.tokens + spare, LINE) | index(1)) * LINE)  # odd, to spread over the cache
+        staged, size = scratch(self.where.size * stride + spare * LINE), self.where.size
+        if self.where.stored == "float32":
+            self.gather(0, self.tokens, staged, stride)
+        else:
+            invoke(transpose_routine(), self.readable().data, size, staged, stride, self.tokens, size)
         return Strided(staged, 1, stride)
 
     def gather(self, first: Index, count: Expr, block: Pointer, stride: Index) -> None:

@@ -6,6 +6,8 @@ from typing import TypeAlias
 from tvm import tirx
 
 from sparsec.hardware import Cpu
+from sparsec.schedules.cpu.encodings.bfloat16 import Bfloat16
+from sparsec.schedules.cpu.integer.dot import as_type
 from sparsec.schedules.cpu.panels import for_width
 from sparsec.schedules.tir import (
     Expr,
@@ -13,6 +15,7 @@ from sparsec.schedules.tir import (
     Index,
     Pointer,
     Register,
+    ceil_div,
     kernel,
     let,
     loop,
@@ -24,6 +27,7 @@ from sparsec.schedules.tir import (
 
 Strides: TypeAlias = tuple[int | None, int | None]  # of tokens and of features, where they are known when compiling
 Sums: TypeAlias = Sequence[Sequence[Register]]
+MultiplyAdd: TypeAlias = Callable[[Expr, Expr, Expr], Expr]
 
 _MOST_ROWS = 8  # each may need a register for its address
 
@@ -38,17 +42,18 @@ def chunk_widths(cpu: Cpu) -> range:
 
 
 @kernel("attention_scores")
-def scores_routine(f: Function, size: int, scale: float, strides: Strides, cpu: Cpu) -> None:
+def scores_routine(f: Function, size: int, scale: float, strides: Strides, paired: bool, cpu: Cpu) -> None:
     """scores[key][width] = scale * keys x query[feature][chunk] + mask[key][chunk], and `largest` rises to them."""
     chunk, lanes = chunk_width(cpu), cpu.lanes
     key, (token_stride, feature_stride) = f.pointer("key"), _strides(f, strides)
     query, mask, masked = f.pointer("query"), f.pointer("mask"), f.integer("masked")
     scores, largest, keys, width = f.pointer("scores"), f.pointer("largest"), f.integer("keys"), f.integer("width")
+    add, steps = _multiply_add(paired, cpu), size // (1 + paired)
 
     def tile(first: Expr, height: int, width: int) -> None:
         places = range(0, width, lanes)
         sums = [[Register(splat(0.0, lanes)) for _ in places] for _ in range(height)]
-        _accumulate(sums, key + first * token_stride, token_stride, feature_stride, query, chunk, size, lanes)
+        _accumulate(sums, key + first * token_stride, token_stride, feature_stride, query, chunk, steps, lanes, add)
         for column, at in enumerate(places):
             totals, top = [row[column] for row in sums], Register(largest.load(at, lanes))
             for total in totals:
@@ -65,12 +70,13 @@ def scores_routine(f: Function, size: int, scale: float, strides: Strides, cpu: 
 
 
 @kernel("attention_values")
-def values_routine(f: Function, size: int, strides: Strides, cpu: Cpu) -> None:
+def values_routine(f: Function, size: int, strides: Strides, paired: bool, cpu: Cpu) -> None:
     """result[feature][chunk] = factors * (values x weights[key][width], plus itself if it has been started)"""
     chunk, lanes = chunk_width(cpu), cpu.lanes
     value, (token_stride, feature_stride) = f.pointer("value"), _strides(f, strides)
     weights, factors, result = f.pointer("weights"), f.pointer("factors"), f.pointer("result")
     started, keys, width = f.integer("started"), f.integer("keys"), f.integer("width")
+    add, steps, stride = _multiply_add(paired, cpu), ceil_div(keys, 1 + paired), token_stride * (1 + paired)
 
     def tile(first: Expr, height: int, width: int) -> None:
         places = range(0, width, lanes)
@@ -79,11 +85,18 @@ def values_routine(f: Function, size: int, strides: Strides, cpu: Cpu) -> None:
         with when(started > 0):
             for row, at, total in pairs:
                 total.set(result.load(row + at, lanes))
-        _accumulate(sums, value + first * feature_stride, feature_stride, token_stride, weights, width, keys, lanes)
+        _accumulate(sums, value + first * feature_stride, feature_stride, stride, weights, width, steps, lanes, add)
         for row, at, total in pairs:
             result[row + at] = total.get() * factors.load(at, lanes)
 
     for_width(width, chunk_widths(cpu), lambda width: _tiles(size, width, cpu, tile))
+
+
+def _multiply_add(paired: bool, cpu: Cpu) -> MultiplyAdd:
+    if not paired:
+        return lambda total, scalar, vector: total + scalar * vector
+    Bfloat16().declare(cpu)
+    return lambda total, *factors: Bfloat16().multiply_add(total, *(as_type(x, "int32") for x in factors), cpu)
 
 
 def _strides(f: Function, known: Strides) -> list[Index]:
@@ -113,6 +126,7 @@ def _accumulate(
     pitch: int,
     steps: Index,
     lanes: int,
+    add: MultiplyAdd,
 ) -> None:
     """sums[row][lane] += scalars[row][step] * vectors[step][lane]"""
     sources = [view(scalars + row * row_stride) for row in range(len(sums))]
@@ -121,4 +135,4 @@ def _accumulate(
         for source, totals in zip(sources, sums, strict=True):
             scalar = let(splat(source[step * step_stride], lanes))
             for total, vector in zip(totals, inputs, strict=True):
-                total.add(scalar * vector)
+                total.set(add(total.get(), scalar, vector))

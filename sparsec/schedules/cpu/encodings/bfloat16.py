@@ -51,10 +51,7 @@ class Bfloat16(Encoding):
         return widened(Widened("bfloat16").stored(x))
 
     def packer(self, chunk: Chunk) -> Packer:
-        def pack(vectors: Sequence[tuple[Expr, int]]) -> Expr:
-            return side_by_side([_upper_half(vector) for vector, _ in vectors])
-
-        return pack
+        return lambda vectors: paired([vector for vector, _ in vectors])
 
     def declare(self, cpu: Cpu) -> None:
         if "avx512_bf16" in cpu.features:
@@ -67,6 +64,11 @@ class Bfloat16(Encoding):
         sixteen, top = (splat(bits, cpu.lanes, "int32") for bits in (16, -1 << 16))
         low = as_type(inputs << sixteen, "float32") * as_type(weights << sixteen, "float32")
         return sums + low + as_type(inputs & top, "float32") * as_type(weights & top, "float32")
+
+
+def paired(vectors: Sequence[Expr]) -> Expr:
+    """An int32 vector that has two fp32 vectors side by side."""
+    return side_by_side([_upper_half(vector) for vector in vectors])
 
 
 def _upper_half(vector: Expr) -> Expr:
