@@ -95,8 +95,11 @@ def values_routine(f: Function, size: int, strides: Strides, paired: bool, cpu: 
 def _multiply_add(paired: bool, cpu: Cpu) -> MultiplyAdd:
     if not paired:
         return lambda total, scalar, vector: total + scalar * vector
-    Bfloat16().declare(cpu)
-    return lambda total, *factors: Bfloat16().multiply_add(total, *(as_type(x, "int32") for x in factors), cpu)
+    pairs = Bfloat16()
+    pairs.declare(cpu)
+    return lambda total, scalar, vector: pairs.multiply_add(
+        total, as_type(vector, "int32"), as_type(scalar, "int32"), cpu
+    )
 
 
 def _strides(f: Function, known: Strides) -> list[Index]:
