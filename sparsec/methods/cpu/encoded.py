@@ -22,6 +22,7 @@ from sparsec.sparsity.pattern import Pattern
 MOST_LOSS = 0.05  # of a layer's result in 8 bits, as a relative RMS error
 
 _OUTLIER, _WORTH_THE_RISK = 2.5, 1.65  # a loudness, and a speed-up
+_WORTH_BEING_COARSE = 1.2  # a speed-up. bf16 moves a pruned BERT three times as far as q15 does
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 48, 16
 
 
@@ -96,13 +97,21 @@ class EncodedPanels(PanelMethod):
 
 def weigh_precision(site: Site, offers: list[Offer]) -> list[Offer]:
     """Where a faster type was refused, the winner says so."""
-    offers = _minding_outliers(site, offers)
+    offers = _preferring_the_finer(_minding_outliers(site, offers))
     usual = [offer for offer in offers if not offer.reserve]
     refused = min((offer for offer in usual if offer.refusal), key=lambda offer: offer.cost, default=None)
     if refused is None or any(not offer.refusal and offer.cost <= refused.cost for offer in usual):
         return offers
     remark = f"not {refused.format.name}, as {refused.refusal}"
     return [replace(offer, remark="; ".join(filter(None, (remark, offer.remark)))) for offer in offers]
+
+
+def _preferring_the_finer(offers: list[Offer]) -> list[Offer]:
+    def is_coarse(offer: Offer) -> bool:
+        return isinstance(offer.method, EncodedPanels) and offer.method.encoding.coarse
+
+    finer = min((o.cost for o in offers if not (is_coarse(o) or o.refusal or o.reserve)), default=np.inf)
+    return [replace(o, reserve=True) if is_coarse(o) and o.cost * _WORTH_BEING_COARSE > finer else o for o in offers]
 
 
 def _minding_outliers(site: Site, offers: list[Offer]) -> list[Offer]:

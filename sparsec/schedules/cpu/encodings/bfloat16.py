@@ -38,6 +38,7 @@ class Bfloat16(Encoding):
     name = "bf16"
     word = Word(2, "int16")
     instruction = "bf16"
+    coarse = True
 
     def encode(self, weight: Matrix, tile: int) -> tuple[Matrix, np.ndarray]:
         csr = weight.csr

@@ -74,6 +74,7 @@ class Encoding(ABC):
     in_place: ClassVar[bool] = True  # sums in registers are of that type too
     overwrites: ClassVar[bool] = False  # the product starts from zero, not from what the result holds
     scales_tiles: ClassVar[bool] = False  # so it needs a format that has tiles
+    coarse: ClassVar[bool] = False  # another type of as many bits is more accurate
 
     @property
     @abstractmethod
