@@ -1,11 +1,19 @@
 """precision=16 and precision=8, as a user meets them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import sparsec
 from sparsec.errors import OptionError, SparsecWarning, VerificationError
+from sparsec.formats.dense import Dense
 from sparsec.frontend.onnx.read import read_model
+from sparsec.hardware import CPUS
+from sparsec.methods.cpu.encoded import EncodedPanels, weigh_precision
+from sparsec.offers import Offer
+from sparsec.options import Options
+from sparsec.targets.cpu import cpu_methods
 from sparsec.verify import verify
 from tests.graphs import Graph, onnxruntime_outputs
 
@@ -92,6 +100,16 @@ def test_outliers_keep_a_layer_at_16_bits_unless_8_gain_much():
     sparse, dense = sparsec.compile(model, arch="x86-64-v3", precision=8, verify=False).layers
     assert (sparse.format.partition("-")[2], dense.format) == ("q15", "dense-q7")
     assert "its input has outliers" in sparse.reason
+
+
+@pytest.mark.parametrize(("gain", "taken"), [(1.1, "q15"), (1.5, "bf16")])
+def test_bf16_must_be_clearly_faster_than_q15(gain, taken):
+    cpu = CPUS["x86-64-v4-bf16"]
+    methods = {method.encoding.name: method for method in cpu_methods(cpu) if isinstance(method, EncodedPanels)}
+    offers = [Offer(methods["bf16"], Dense(), 1 / gain), Offer(methods["q15"], Dense(), 1.0)]
+    site = SimpleNamespace(options=Options(precision=16))
+    usual = [offer for offer in weigh_precision(site, offers) if not offer.reserve]
+    assert min(usual, key=lambda offer: offer.cost).method is methods[taken]
 
 
 def test_weights_that_are_not_finite_stay_fp32():
