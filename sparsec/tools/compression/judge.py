@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -19,11 +20,11 @@ from sparsec.tools.compression.evaluation import MOST_KEPT_BYTES, Evaluate, Eval
 from sparsec.tools.compression.rehearsal import rehearsed_rate
 from sparsec.tools.pruning.sites import Site
 from sparsec.tools.pruning.walk import Piece
-from sparsec.tools.timing import onnxruntime_session
+from sparsec.tools.timing import onnxruntime_session, time_interleaved
 from sparsec.verify.reference import Feeds
 
 BATCH_SIZE = 768  # in tokens, or their like
-_TIMED_SECONDS, _TIMED_RUNS = 0.5, (2, 200)
+_TIMED_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,6 @@ class Judge:
         self.original_score, self.count = 1.0, 0  # the count is of what the score is measured on
         self.metric = " and ".join(dict.fromkeys(KINDS[output.kind] for output in self.outputs))
         self.is_agreement, self.pace = True, 0.0  # seconds for a token, or its like, in the original
-        self._baseline = 0.0
         self._last: Scored | None = None
 
     def score_by(self, evaluate: Evaluate) -> None:
@@ -86,8 +86,6 @@ class Judge:
         elif self.is_agreement:
             self.count = compare(self.outputs, self._batches, self._answers, self._answers).count
         del self._original
-        session = onnxruntime_session(self._source.original, threads=1)
-        self._baseline = _seconds_of(lambda: session.run(None, dict(self._usual)))
 
     @property
     def held_out(self) -> Sequence[Feeds]:
@@ -135,8 +133,11 @@ class Judge:
         return self._speedup(_compiled(source))
 
     def _speedup(self, module: Module) -> float:
-        alone = module.with_threads(1)
-        return self._baseline / _seconds_of(lambda: alone.run(None, self._usual))
+        """The original is timed anew each time, since a shared machine's speed drifts by half within a search."""
+        engines = {"theirs": onnxruntime_session(self._source.original, threads=1), "ours": module.with_threads(1)}
+        calls = {name: partial(engine.run, None, dict(self._usual)) for name, engine in engines.items()}
+        times = time_interleaved(calls, _TIMED_SECONDS, min_rounds=1)
+        return times["theirs"].median / times["ours"].median
 
     def _accuracy(self, answers: Sequence[Feeds]) -> float:
         scores = np.concatenate([answer[self.outputs[0].name] for answer in answers])
@@ -161,13 +162,3 @@ def _compiled(source: Source) -> Module:
     progress.report("compiling")
     with progress.listening(lambda *_: None):
         return build(plan(source, Options()))
-
-
-def _seconds_of(call: Callable[[], object]) -> float:
-    """Of this thread's processor time, which other programs disturb least."""
-    times: list[float] = []
-    while len(times) < _TIMED_RUNS[0] or (sum(times) < _TIMED_SECONDS and len(times) < _TIMED_RUNS[1]):
-        start = time.thread_time()
-        call()
-        times.append(time.thread_time() - start)
-    return max(min(times), 1e-9)
