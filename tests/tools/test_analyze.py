@@ -89,7 +89,7 @@ def test_more_zeros_predict_more_speed():
 
 
 def test_a_what_if_is_what_prune_then_gives(tmp_path):
-    model = stack(0, 0, 0, 0)
+    model = stack(0, 0, 0, 0, rows=128)
     scattered, blocks, groups = sparsec.analyze(model, what_if=["80%", "4x4@0.8", "2:4"]).what_if
     assert (groups.pattern, groups.sparsity, scattered.sparsity) == ("2:4", 0.5, 0.8)
     assert blocks.predicted_speedup > scattered.predicted_speedup > 1

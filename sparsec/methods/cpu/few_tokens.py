@@ -96,7 +96,9 @@ class DenseRows(RowMethod):
             blocks = math.ceil(tokens / TOKEN_BLOCK)
             counts = {"byte": size, "expand": vectors * self.expands, "staged_vector": vectors}
             staged = {kind: blocks * count for kind, count in counts.items()}
-            return edges(pattern, tokens) | staged | {"staged_multiply": vectors * tokens}
+            return (
+                edges(pattern, tokens) | staged | {"staged_multiply": vectors * tokens, "row_input": 0}
+            )  # none listed
         read = 1 - (1 - density) ** tokens
         columns = pattern.columns * format.bands(pattern.rows, pattern.rows * pattern.columns)
         if self.expands:
