@@ -42,7 +42,8 @@ class Offer:
 
     @property
     def candidate(self) -> Candidate:
-        return Candidate(self.format.name, self.seconds, self.bytes, self.refusal, self.measured, self.is_dense)
+        plain = self.is_dense and (self.method.bits == 32 or self.method.rounds_input)
+        return Candidate(self.format.name, self.seconds, self.bytes, self.refusal, self.measured, plain)
 
     @property
     def is_dense(self) -> bool:

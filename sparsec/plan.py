@@ -26,7 +26,7 @@ class Candidate:
     bytes: int = 0
     refusal: str | None = None  # why the format cannot hold the layer
     measured: bool = False
-    dense: bool = False
+    dense: bool = False  # and in the file's own arithmetic, so that it stands for a dense runtime
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,16 @@ def test_bf16_must_be_clearly_faster_than_q15(gain, taken):
     assert min(usual, key=lambda offer: offer.cost).method is methods[taken]
 
 
+@pytest.mark.parametrize("precision", [16, 8])
+def test_analyze_predicts_the_gain_over_dense_fp32(precision):
+    model = feed_forward(128, 0.8)
+    wide, narrow = (sparsec.analyze(model, arch="x86-64-v4-bf16", precision=bits) for bits in (32, precision))
+    assert narrow.dense_seconds == pytest.approx(wide.dense_seconds)
+    assert narrow.predicted_speedup > wide.predicted_speedup
+    unpruned = sparsec.analyze(feed_forward(128, 0), arch="x86-64-v4-bf16", precision=precision)
+    assert f"about {unpruned.predicted_speedup:.1f}x as fast" in " ".join(unpruned.advice)
+
+
 def test_weights_that_are_not_finite_stay_fp32():
     g = Graph()
     weight = g.weight(WIDTH, HIDDEN, 0.5)

@@ -47,6 +47,10 @@ class TiledConvolution(OnImages):
     families = (Csf.family,)
     encoding: Encoding = field(default_factory=Widened)  # whose words are single weights
 
+    @property
+    def bits(self) -> int:
+        return self.encoding.bits
+
     def takes(self, site: Site) -> bool:
         if not super().takes(site) or geometry_of(site).rank > 3 or is_stencil(site):
             return False

@@ -8,6 +8,7 @@ from sparsec.tools.analysis.commands import Commands
 from sparsec.tools.analysis.records import Analysis, LayerAnalysis
 
 _UNPRUNED = 0.1  # below this share of zeros
+_FASTER = 1.1
 _PAYS_FROM = 0.6  # unstructured zeros
 _NOTABLE = 0.3  # a share of the time or of the weights
 _UNEVEN = 8  # the longest row over the mean
@@ -43,10 +44,10 @@ def _not_pruned(analysis: Analysis, commands: Commands) -> str | None:
         cure = f"{commands.prune(0.9)} makes it sparse"
         if not analysis.what_if:
             cure += f", and {commands.run('analyze', '--what-if', '0.9')} predicts what that would give"
-    return (
-        f"The model is not pruned: {words.zeros(analysis.sparsity)} of its weights are zeros, so it will run about as "
-        f"fast as in a dense runtime. {cure}."
-    )
+    outlook = "it will run about as fast as in a dense runtime"
+    if analysis.predicted_speedup >= _FASTER:
+        outlook = f"it will run only about {analysis.predicted_speedup:.1f}x as fast as in a dense runtime"
+    return f"The model is not pruned: {words.zeros(analysis.sparsity)} of its weights are zeros, so {outlook}. {cure}."
 
 
 def _too_few_zeros(analysis: Analysis, commands: Commands) -> str | None:
@@ -126,7 +127,7 @@ def _uneven_rows(analysis: Analysis, commands: Commands) -> str | None:
 def _outlook(analysis: Analysis, commands: Commands) -> str | None:
     if not _is_pruned(analysis):
         return None
-    if analysis.predicted_speedup < 1.1:
+    if analysis.predicted_speedup < _FASTER:
         return "As it is, the model will run about as fast as in a dense runtime."
     return (
         f"Expect about {analysis.predicted_speedup:.1f}x the speed of a dense runtime. {commands.run('benchmark')} "
