@@ -1,6 +1,7 @@
 """A network's ONNX graph as a differentiable function."""
 
 import math
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -48,7 +49,9 @@ class Program:
         ]
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.array(array, order="C")).to(self._device)
+        """On a CPU it shares the array's memory, so nothing may write to it."""
+        with warnings.catch_warnings(action="ignore"):  # that the array is read-only
+            return torch.from_numpy(np.require(array, requirements="CA")).to(self._device)
 
     def run(self, feeds: Feeds, replaced: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
         start = {name: feeds[name] for name in self._fed} | (self._before.run(feeds) if self._before else {})

@@ -16,7 +16,7 @@ from sparsec.tools.compression.distilling.gradients import Gradients, sensitivit
 from sparsec.tools.compression.distilling.program import Program, Untrainable
 from sparsec.tools.compression.distilling.student import Student
 from sparsec.tools.compression.distilling.variety import Variety
-from sparsec.tools.compression.memory import releasing
+from sparsec.tools.compression.memory import keep_few_kernels, release, releasing
 from sparsec.tools.compression.network import Network
 from sparsec.tools.compression.survey import Sensitivity
 from sparsec.tools.pruning.sites import Site
@@ -33,12 +33,14 @@ _CLASSES_RATE, _ENOUGH_EXAMPLES = 0.25, 16  # of the usual rate, for the same re
 _TOO_HOT, _COOLING, _PATIENCE = 1.15, 0.6, 6  # the states' error over its first value; a factor of the rate; steps
 _COLDEST = 0.02
 _CHECKED_SIZE = 3000
+_RELEASING_STEPS = 20  # the step after a release is slow
 
 
 class Teacher:
     """Raises `Untrainable` unless PyTorch gives onnxruntime's answers."""
 
     def __init__(self, dense: Network, outputs: Sequence[Output], data: Data, held_out: Sequence[Feeds]) -> None:
+        keep_few_kernels()
         self._outputs, self._example, self._boldness = outputs, held_out[0], 1.0
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._halves = (
@@ -115,6 +117,8 @@ class Teacher:
             student.step(self._boldness * rate * min(warmth, (1 - done) / (1 - _WARMING)))
             if not len(errors) % _PATIENCE and np.median(errors[-_PATIENCE:]) > _TOO_HOT * max(errors[:_PATIENCE]):
                 self._boldness = max(self._boldness * _COOLING, _COLDEST)
+            if not len(errors) % _RELEASING_STEPS:
+                release()
             seen, took = seen + size, time.monotonic() - now
         after = self._checked(student) if seen else before
         if after @ weights < before @ weights if self.classifies else after[0] < before[0]:  # a class is too noisy
