@@ -51,7 +51,7 @@ class Program:
     def tensor(self, array: np.ndarray) -> Tensor:
         """On a CPU it shares the array's memory, so nothing may write to it."""
         with warnings.catch_warnings(action="ignore"):  # that the array is read-only
-            return torch.from_numpy(np.require(array, requirements="CA")).to(self._device)
+            return torch.from_numpy(np.require(array, requirements=["C", "A"])).to(self._device)
 
     def run(self, feeds: Feeds, replaced: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
         start = {name: feeds[name] for name in self._fed} | (self._before.run(feeds) if self._before else {})
